@@ -1,0 +1,14 @@
+treadle_component(treadle_compiler_objects)
+treadle_use_mlir(treadle_compiler_objects)
+
+# Everything, with its internal symbols visible: for libtreadle, treadle-opt and the unit tests.
+add_library(treadle_internals INTERFACE)
+foreach(component runtime dialect template compiler)
+  target_link_libraries(treadle_internals INTERFACE
+    treadle_${component}_objects $<TARGET_OBJECTS:treadle_${component}_objects>)
+endforeach()
+target_link_libraries(treadle_internals INTERFACE
+  MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRNVVMDialect MLIRParser MLIRPass MLIRTransforms
+  MLIRArithTransforms MLIRArithToLLVM MLIRControlFlowToLLVM MLIRSCFToControlFlow
+  MLIRReconcileUnrealizedCasts MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation
+  MLIRNVVMToLLVMIRTranslation)

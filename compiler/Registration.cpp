@@ -1,0 +1,19 @@
+#include "compiler/Registration.h"
+
+#include "dialect/attn/Attn.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace treadle {
+
+void registerDialects(mlir::DialectRegistry &registry) {
+  registry.insert<attn::AttnDialect, mlir::scf::SCFDialect>();
+}
+
+void registerPasses() {
+  mlir::registerCanonicalizerPass();
+  mlir::registerCSEPass();
+}
+
+} // namespace treadle

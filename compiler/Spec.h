@@ -1,0 +1,62 @@
+// One kernel of a source file, parsed and checked, with its constants fixed.
+#pragma once
+
+#include "runtime/plan/Plan.h"
+
+#include <memory>
+#include <string_view>
+
+namespace mlir {
+class ModuleOp;
+} // namespace mlir
+
+namespace treadle {
+
+/// The names of the traits in a spec's interface.
+namespace trait {
+/// A ShapeClass. Attention only.
+inline constexpr const char *shapeClass = "shape_class";
+/// 1 if every row of heads is contiguous, and starts and ends on a 16-byte boundary.
+inline constexpr const char *aligned = "aligned";
+/// Only for paged attention whose spec does not pin the page size.
+inline constexpr const char *pageSize = "page_size";
+} // namespace trait
+
+/// Chosen from the longest query that the host can see: `q.shape[1]`, or for ragged Q `max_q_len`
+/// if given, else `q.shape[0]`. With g query heads per KV head, a call is Decode if that length is
+/// at most max(1, 16 / g), Short if at most 16, and Long otherwise. A call with `batch_invariant`
+/// is always Long. Every class is right for every length.
+enum class ShapeClass : uint8_t { Long, Short, Decode };
+
+struct SpecSource {
+  std::string text;
+  /// For messages.
+  std::string file = "<spec>";
+  /// May be empty if the text has one kernel.
+  std::string kernel;
+  /// Values, as source text, for constants; or for scalar arguments, which pins them.
+  std::map<std::string, std::string> constants;
+};
+
+/// Immutable, and safe to share between threads.
+class Spec {
+public:
+  /// Throws an Error of kind Spec.
+  static std::shared_ptr<const Spec> parse(const SpecSource &source);
+  static std::vector<std::string> kernelNames(const SpecSource &source);
+
+  ~Spec();
+
+  const Interface &interface() const;
+  /// The kernel in the attn dialect, without locations. Specs with equal text are the same kernel.
+  const std::string &text() const;
+  /// For reading only. Compiling starts from `text()` in a context of its own.
+  mlir::ModuleOp module() const;
+
+private:
+  struct State;
+  explicit Spec(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+} // namespace treadle

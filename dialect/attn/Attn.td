@@ -1,0 +1,3 @@
+include "dialect/attn/AttnBase.td"
+include "dialect/attn/AttentionOps.td"
+include "dialect/attn/ScalarOps.td"

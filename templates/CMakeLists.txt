@@ -1,0 +1,2 @@
+treadle_component(treadle_template_objects)
+treadle_use_mlir(treadle_template_objects)

@@ -1,0 +1,23 @@
+find_package(GTest REQUIRED)
+
+# One program per folder of unit/. Those that need only the runtime build without MLIR.
+set(runtime_suites runtime simulator)
+file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/unit unit/*)
+foreach(suite IN LISTS suites)
+  file(GLOB sources CONFIGURE_DEPENDS unit/${suite}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  set(program ${suite}-tests)
+  add_executable(${program} ${sources})
+  target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_link_libraries(${program} PRIVATE GTest::gmock GTest::gtest_main)
+  if(suite IN_LIST runtime_suites)
+    target_link_libraries(${program} PRIVATE treadle_runtime_objects treadle_options)
+  else()
+    target_include_directories(${program} SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+    target_link_libraries(${program} PRIVATE treadle_internals)
+  endif()
+  # Tests find examples and fixtures relative to the repository's root.
+  add_test(NAME ${suite} COMMAND ${program} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()
