@@ -1,0 +1,18 @@
+// Passes on `attn.attention`. Each runs on a module and keeps the meaning of its kernels.
+#pragma once
+
+#include <memory>
+
+namespace mlir {
+class Pass;
+} // namespace mlir
+
+namespace treadle {
+
+/// `attn-derive-bounds`: fills `bounds` from `keep`. With no `keep`, `bounds` stays empty.
+std::unique_ptr<mlir::Pass> createDeriveBoundsPass();
+
+/// `attn-factor-score`: moves work out of `score`, into `scale` and into terms of one row or key.
+std::unique_ptr<mlir::Pass> createFactorScorePass();
+
+} // namespace treadle

@@ -1,0 +1,62 @@
+// Seeded arguments for any spec, on the host and on a device.
+#pragma once
+
+#include "compiler/Spec.h"
+#include "compiler/verify/Problem.h"
+#include "runtime/device/Device.h"
+
+#include <span>
+
+namespace treadle {
+
+/// The arguments of one call, which own their host memory. Whatever a kernel must not read holds
+/// NaN or a wild index, and results start poisoned, with guards around them.
+class Inputs {
+public:
+  /// Throws an Error of kind Argument if `problem` does not suit `spec`.
+  Inputs(const Spec &spec, const Problem &problem);
+  Inputs(const Inputs &other);
+  Inputs(Inputs &&other) = default;
+  Inputs &operator=(const Inputs &other) = delete;
+
+  /// In the order of the interface's parameters, with fallbacks filled in.
+  std::span<const Argument> arguments() const { return arguments_; }
+  Argument &operator[](std::string_view name);
+  const Tensor &tensor(std::string_view name) const;
+  /// The allocation that argument `index` is a view of. Empty for a scalar.
+  std::span<std::byte> storage(size_t index) { return storage_[index]; }
+  std::span<const std::byte> storage(size_t index) const { return storage_[index]; }
+
+private:
+  std::vector<std::string> names_;
+  std::vector<Argument> arguments_;
+  std::vector<std::vector<std::byte>> storage_;
+};
+
+/// A copy of some Inputs in a device's memory.
+class DeviceInputs {
+public:
+  /// `ordinal` becomes each tensor's `device`: Tensor::host for the simulator.
+  DeviceInputs(const Inputs &inputs, Device &device, int ordinal);
+
+  std::span<const Argument> arguments() const { return arguments_; }
+  /// Waits for the device, and copies every tensor back.
+  void download(Inputs &inputs) const;
+
+private:
+  Device &device_;
+  std::vector<Argument> arguments_;
+  std::vector<std::shared_ptr<void>> memory_;
+};
+
+/// What a call cannot avoid doing.
+struct Work {
+  /// Of the two matrix products, over the pairs that are kept.
+  double flops = 0;
+  /// Each element that is needed read once, and each result written once.
+  double bytes = 0;
+};
+
+Work countWork(const Spec &spec, const Inputs &inputs);
+
+} // namespace treadle

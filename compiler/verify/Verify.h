@@ -1,0 +1,47 @@
+// Runs a generated kernel on made-up inputs and compares its results with the reference.
+#pragma once
+
+#include "compiler/Compile.h"
+#include "compiler/verify/Inputs.h"
+
+namespace treadle {
+
+/// One element of a result beside the reference's.
+struct Deviation {
+  std::string tensor;
+  std::vector<int64_t> index;
+  double actual = 0;
+  double expected = 0;
+  /// How far rounding alone can move this element.
+  double tolerance = 0;
+};
+
+struct VerifyReport {
+  int64_t compared = 0;
+  int64_t wrong = 0;
+  /// The element that used most of its tolerance.
+  Deviation worst;
+  /// Memory that changed although the kernel had no right to write it, a sentence each.
+  std::vector<std::string> strayWrites;
+
+  bool passed() const { return wrong == 0 && strayWrites.empty(); }
+  /// A line or a few for a user, with no final newline.
+  std::string summary() const;
+};
+
+/// Judges `after`, which a kernel made of `before`. Where attention is too large for the reference
+/// to finish in seconds, a seeded sample of rows is compared.
+VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after);
+
+/// Launches a kernel on arguments in device memory. Throws an Error.
+using Launcher = std::function<void(std::span<const Argument>)>;
+
+/// Compiles `spec` on first need for the target and schedule of `request`, with no disk cache.
+/// `spec` and `device` must outlive the result.
+Launcher makeLauncher(const Spec &spec, const CompileRequest &request, Device &device);
+
+/// Uploads, launches, downloads and compares. `ordinal` is as for DeviceInputs.
+VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,
+                    const Launcher &launch);
+
+} // namespace treadle
