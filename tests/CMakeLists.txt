@@ -21,3 +21,10 @@ foreach(suite IN LISTS suites)
   # Tests find examples and fixtures relative to the repository's root.
   add_test(NAME ${suite} COMMAND ${program} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+find_program(TREADLE_LIT NAMES lit llvm-lit REQUIRED HINTS ${LLVM_TOOLS_BINARY_DIR})
+find_program(TREADLE_PTXAS ptxas REQUIRED HINTS ${TREADLE_CUDA_INCLUDE_DIR}/../bin)
+cmake_path(GET TREADLE_PTXAS PARENT_PATH cuda_tools)
+file(CONFIGURE OUTPUT lit-tools.txt CONTENT "${LLVM_TOOLS_BINARY_DIR}\n${cuda_tools}\n")
+add_test(NAME lit
+  COMMAND ${TREADLE_LIT} -sv --param build=${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/lit)

@@ -1,0 +1,157 @@
+// The common variants as plain structs. They only build spec text, which `sourceOf` shows.
+//
+// A struct holds what the generated code depends on. Everything else is an argument of the call,
+// named in the comment of the field that adds it.
+#pragma once
+
+#include "treadle/error.h"
+#include "treadle/source.h"
+#include "treadle/tensor.h"
+
+#include <array>
+#include <optional>
+#include <variant>
+#include <vector>
+
+namespace treadle {
+
+enum class Storage : uint8_t {
+  Dense,  ///< [batch, seq, heads, dim]
+  Ragged, ///< [tokens, heads, dim]
+  Paged,  ///< [pages, page size, heads, dim]
+};
+
+/// How the scale of a tensor is passed. A value means `stored * scale`.
+enum class Scale : uint8_t {
+  None,
+  Number,    ///< A float.
+  PerTensor, ///< An f32 tensor [1].
+  PerHead,   ///< An f32 tensor [heads].
+};
+
+/// Q, K or V.
+struct HeadsSpec {
+  DType dtype = DType::BF16;
+  int heads = 0;
+  int dim = 0;
+  Storage storage = Storage::Dense;
+  Scale scale = Scale::None; ///< Adds `q_scale`, `k_scale` or `v_scale`.
+};
+
+/// A tensor [batch, query heads, query rows, keys] that is added to the scores.
+struct BiasSpec {
+  DType dtype = DType::F32;
+  /// The axes that have size 1 and are repeated.
+  std::array<bool, 4> broadcast{};
+};
+
+enum class Alibi : uint8_t {
+  None,
+  PerHead,           ///< An f32 tensor [query heads].
+  PerRequestAndHead, ///< An f32 tensor [batch, query heads].
+};
+
+/// A score is scaled, soft-capped, biased and masked, in that order. The kernel takes `q`, `k`,
+/// `v`, `out` and the other arguments of every attention spec, and `scale`, which is
+/// 1 / sqrt(q.dim) when left out.
+struct AttentionSpec {
+  HeadsSpec q{};
+  HeadsSpec k{};
+  HeadsSpec v{};
+  /// V is the first `v.dim` channels of K, and there is no argument `v`.
+  bool valuesInKeys = false;
+  /// Aligned bottom-right.
+  bool causal = false;
+  /// Adds the integer `window`, and keeps |q.pos - k.pos| < window.
+  bool window = false;
+  /// Adds the float `softcap`.
+  bool softcap = false;
+  Alibi alibi = Alibi::None;      ///< Adds `alibi_slopes`.
+  std::optional<BiasSpec> bias{}; ///< Adds `bias`.
+  /// Adds `sinks`, a tensor [query heads] of this dtype.
+  std::optional<DType> sinks{};
+  /// By default Q's dtype if that has 16 bits, else V's if that has, else bf16.
+  std::optional<DType> outDType{};
+  Scale outScale = Scale::None; ///< Adds `out_scale`, which the result is divided by.
+};
+
+// The types of Hugging Face's `rope_scaling`, with its fields and defaults.
+
+struct LinearScaling {
+  double factor = 1;
+};
+
+/// Dynamic NTK. Adds the integer `seq_len`: the greatest position plus 1.
+struct DynamicScaling {
+  double factor = 1;
+  int maxPositionEmbeddings = 0;
+};
+
+struct Llama3Scaling {
+  double factor = 8;
+  double lowFreqFactor = 1;
+  double highFreqFactor = 4;
+  int originalMaxPositionEmbeddings = 8192;
+};
+
+struct YarnScaling {
+  double factor = 1;
+  int originalMaxPositionEmbeddings = 0;
+  /// By default derived from `factor`, and from `mscale` and `mscaleAllDim` if neither is 0.
+  std::optional<double> attentionFactor{};
+  double betaFast = 32;
+  double betaSlow = 1;
+  double mscale = 0;
+  double mscaleAllDim = 0;
+  bool truncate = true;
+};
+
+/// Adds the integer `seq_len`. The long factors apply when it is above the original maximum.
+struct LongRopeScaling {
+  /// One for each pair.
+  std::vector<double> shortFactor{};
+  std::vector<double> longFactor{};
+  int originalMaxPositionEmbeddings = 0;
+  /// The extended maximum over the original one.
+  double factor = 1;
+  /// By default derived from `factor`.
+  std::optional<double> attentionFactor{};
+};
+
+using RopeScaling = std::variant<std::monostate, LinearScaling, DynamicScaling, Llama3Scaling,
+                                 YarnScaling, LongRopeScaling>;
+
+/// Rotates `q` and `k`, both [tokens, heads, dim], by `positions`, an i32 or i64 tensor [tokens].
+struct RopeSpec {
+  DType dtype = DType::BF16;
+  int qHeads = 0;
+  int kHeads = 0; ///< With 0 there is no K.
+  int dim = 0;
+  int rotaryDim = 0; ///< The leading channels that rotate. 0 means all.
+  /// Pairs (2n, 2n + 1) instead of (n, n + rotaryDim / 2).
+  bool interleaved = false;
+  double theta = 1e4;
+  RopeScaling scaling{};
+  /// Adds `cos_sin`, a tensor [positions, rotaryDim] of this dtype that replaces `theta` and
+  /// `scaling`. A row holds the cosines, then the sines.
+  std::optional<DType> cosSin{};
+  /// M-RoPE: how many consecutive pairs follow each axis. `positions` is then [tokens, axes].
+  std::vector<int> sections{};
+  /// Otherwise the results are `q_out` and `k_out`.
+  bool inPlace = false;
+};
+
+/// Joins the attention results over disjoint sets of keys: `out0`, `out1`, ..., each
+/// [tokens, heads, dim], and `lse0`, `lse1`, ..., each f32 [tokens, heads], into `out` and `lse`.
+struct MergeSpec {
+  DType dtype = DType::BF16;
+  int heads = 0;
+  int dim = 0;
+  int parts = 2;
+};
+
+TREADLE_API Result<Source> sourceOf(const AttentionSpec &spec);
+TREADLE_API Result<Source> sourceOf(const RopeSpec &spec);
+TREADLE_API Result<Source> sourceOf(const MergeSpec &spec);
+
+} // namespace treadle
