@@ -44,6 +44,18 @@ struct Check {
   std::string message;
 };
 
+/// A rule for each element of an integer tensor, which only the checking mode enforces. It is
+/// skipped if the tensor was left out. Its formulas may also use:
+///
+///   $value  $i  $j  $k     the element, and its index on the first three axes
+///   t[a]  t[a, b]  ...     an element of integer tensor t; 0 outside it, or if t was left out
+struct ValueCheck {
+  std::string tensor;
+  Formula holds;
+  /// Follows "page_table[2, 5] is 77, but ". Each `{formula}` in it is replaced by its value.
+  std::string message;
+};
+
 /// A fact about a call that the generated code depends on, such as its shape class.
 struct Trait {
   std::string name;
@@ -63,6 +75,7 @@ struct Interface {
   std::vector<Parameter> parameters;
   std::vector<Check> checks;
   std::vector<Trait> traits;
+  std::vector<ValueCheck> valueChecks;
 };
 
 /// A tiled TMA descriptor with the 128-byte swizzle and zero fill. Axes are innermost first. If an
@@ -92,6 +105,9 @@ struct Launch {
   int sharedBytes = 0;
   int clusterSize = 1;
   std::vector<LaunchArgument> arguments;
+  /// Programmatic dependent launch, for sm_90 and later: it may start before earlier work on the
+  /// stream has ended, so it must run `griddepcontrol.wait` before it touches global memory.
+  bool startsEarly = false;
 };
 
 /// The launches of one variant, in order, on one stream.
@@ -114,6 +130,9 @@ struct Variant {
   std::string cubin;
   /// What assembled it, with its version.
   std::string assembler;
+  /// What the cubin runs on: the target, or the newer GPU that it was assembled for.
+  std::string architecture;
+  std::string assemblerLog;
 };
 
 } // namespace treadle

@@ -1,0 +1,40 @@
+// Turns PTX into a cubin: by nvJitLink, which needs no GPU, or by the driver.
+#pragma once
+
+#include "runtime/Settings.h"
+
+namespace treadle {
+
+struct Variant;
+
+/// Thread-safe. Failures are thrown as Error.
+class Assembler {
+public:
+  virtual ~Assembler() = default;
+  /// Differs between assemblers that may make different code. Quick.
+  virtual std::string identity() const = 0;
+  /// Fills in the variant's cubin, architecture, assembler and assemblerLog from its PTX.
+  virtual void assemble(Variant &variant) const = 0;
+};
+
+/// nvJitLink, making code for `architecture` ("sm_90a"; every target's name is one). Null if the
+/// library is not installed, or the settings choose the driver.
+std::unique_ptr<Assembler> findNvJitLink(const Settings &settings, std::string_view architecture);
+
+struct EntryUsage {
+  std::string entry;
+  int registers = 0;
+  int stackBytes = 0;
+  int spillStoreBytes = 0;
+  int spillLoadBytes = 0;
+};
+
+struct AssemblerReport {
+  std::vector<EntryUsage> entries;
+  /// Warnings, and notes of lost performance (C75xx), a line each.
+  std::vector<std::string> warnings;
+};
+
+AssemblerReport parseAssemblerLog(std::string_view log);
+
+} // namespace treadle
