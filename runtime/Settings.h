@@ -5,7 +5,7 @@
 
 namespace treadle {
 
-enum class AssemblerChoice : uint8_t { Automatic, NvJitLink, Driver };
+enum class AssemblerChoice : uint8_t { Automatic, Ptxas, NvJitLink, Driver };
 
 struct Settings {
   std::optional<Backend> backend; ///< TREADLE_BACKEND
@@ -20,8 +20,8 @@ struct Settings {
   bool checkValues = false;                               ///< TREADLE_CHECK_VALUES
   AssemblerChoice assembler = AssemblerChoice::Automatic; ///< TREADLE_ASSEMBLER
   std::string driverLibrary = "libcuda.so.1";             ///< TREADLE_CUDA_DRIVER
-  /// TREADLE_CUDA_LIBRARY_DIR: if set, the only folder searched for nvJitLink and NVRTC.
-  std::string cudaLibraryDirectory;
+  /// TREADLE_CUDA_DIR: if set, the only toolkit searched for ptxas, nvJitLink and NVRTC.
+  std::string cudaDirectory;
 
   /// Throws an Error that names a variable with a bad value. Touches no file.
   static Settings fromEnvironment();

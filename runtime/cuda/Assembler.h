@@ -1,4 +1,4 @@
-// Turns PTX into a cubin: by nvJitLink, which needs no GPU, or by the driver.
+// Turns PTX into a cubin: by ptxas or nvJitLink, which need no GPU, or by the driver.
 #pragma once
 
 #include "runtime/Settings.h"
@@ -17,9 +17,10 @@ public:
   virtual void assemble(Variant &variant) const = 0;
 };
 
-/// nvJitLink, making code for `architecture` ("sm_90a"; every target's name is one). Null if the
-/// library is not installed, or the settings choose the driver.
-std::unique_ptr<Assembler> findNvJitLink(const Settings &settings, std::string_view architecture);
+/// ptxas, else nvJitLink, making code for `architecture` ("sm_90a"; every target's name is one).
+/// Null if neither is installed, or the settings choose the driver. nvJitLink refuses PTX that uses
+/// `setmaxnreg`: it makes relocatable code, from which that instruction is dropped.
+std::unique_ptr<Assembler> findAssembler(const Settings &settings, std::string_view architecture);
 
 struct EntryUsage {
   std::string entry;
