@@ -1,5 +1,6 @@
 #include "compiler/Registration.h"
 
+#include "compiler/passes/Passes.h"
 #include "dialect/attn/Attn.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -14,6 +15,8 @@ void registerDialects(mlir::DialectRegistry &registry) {
 void registerPasses() {
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
+  mlir::registerPass(createDeriveBoundsPass);
+  mlir::registerPass(createFactorScorePass);
 }
 
 } // namespace treadle

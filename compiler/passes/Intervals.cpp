@@ -1,0 +1,326 @@
+#include "compiler/passes/Intervals.h"
+
+#include <bit>
+
+namespace treadle {
+
+using namespace mlir;
+using namespace mlir::arith;
+
+namespace {
+
+SmallVector<Value, 2> endsOf(const Interval &a) {
+  if (a.low == a.high)
+    return {a.low};
+  return {a.low, a.high};
+}
+
+Limits hull(const Limits &a, const Limits &b) {
+  return {std::min(a.least, b.least), std::max(a.greatest, b.greatest)};
+}
+
+} // namespace
+
+Value IntervalBuilder::test(Predicate predicate, Value a, Value b) {
+  return make<CmpIOp>(predicate, a, b);
+}
+
+Value IntervalBuilder::choose(Value condition, Value a, Value b) {
+  return make<SelectOp>(condition, a, b);
+}
+
+/// A null value counts as true.
+Value IntervalBuilder::allOf(Value a, Value b) {
+  if (a && b)
+    return make<AndIOp>(a, b);
+  return a ? a : b;
+}
+
+Value IntervalBuilder::widen(Value value) {
+  return value.getType().isInteger(64) ? value : make<ExtSIOp>(builder.getI64Type(), value);
+}
+
+Value IntervalBuilder::isPoint(const Interval &a) {
+  if (a.low == a.high)
+    return allOf(a.valid, boolean(true));
+  // Equal floats may still be zeros of both signs.
+  return isa<FloatType>(a.low.getType()) ? boolean(false) : test(Predicate::eq, a.low, a.high);
+}
+
+Interval IntervalBuilder::constant(int64_t value) {
+  return Interval::single(integer(value), {value, value});
+}
+
+Interval IntervalBuilder::anything(Type type) {
+  if (type.isInteger(1))
+    return {boolean(false), boolean(true)};
+  if (type.isInteger(32))
+    return {integer(INT32_MIN), integer(INT32_MAX)};
+  Value zero = make<ConstantOp>(builder.getZeroAttr(type));
+  return {zero, zero, {}, boolean(false)};
+}
+
+Interval IntervalBuilder::provided(Value holds, const Interval &a) {
+  if (!holds || integerConstant(holds) == -1)
+    return a;
+  Interval any = anything(a.low.getType());
+  if (any.valid)
+    return {a.low, a.high, {}, allOf(holds, a.valid)};
+  return {choose(holds, a.low, any.low), choose(holds, a.high, any.high)};
+}
+
+Interval IntervalBuilder::atPoint(Operation &op, ArrayRef<Interval> operands) {
+  Value points;
+  SmallVector<Value> values;
+  for (const Interval &operand : operands) {
+    points = allOf(points, isPoint(operand));
+    values.push_back(operand.low);
+  }
+  // The ends of a wider interval need not pass the guards that make a partial op total.
+  bool divides =
+      isa<DivSIOp, DivUIOp, FloorDivSIOp, CeilDivSIOp, CeilDivUIOp, RemSIOp, RemUIOp>(op);
+  if (points && (divides || isa<ShLIOp, ShRSIOp, ShRUIOp>(op)))
+    values[1] = choose(points, values[1], integer(1, values[1].getType().getIntOrFloatBitWidth()));
+  if (points && isa<FPToSIOp, FPToUIOp>(op))
+    values[0] = choose(points, values[0], real(0, values[0].getType()));
+  return provided(points, Interval::single(copy(op, values)));
+}
+
+Interval IntervalBuilder::both(const Interval &a, const Interval &b) {
+  if (integerConstant(a.high) == 0 || integerConstant(b.high) == 0)
+    return Interval::single(boolean(false));
+  return {make<AndIOp>(a.low, b.low), make<AndIOp>(a.high, b.high)};
+}
+
+Interval IntervalBuilder::either(const Interval &a, const Interval &b) {
+  if (integerConstant(a.low) == -1 || integerConstant(b.low) == -1)
+    return Interval::single(boolean(true));
+  return {make<OrIOp>(a.low, b.low), make<OrIOp>(a.high, b.high)};
+}
+
+Interval IntervalBuilder::negation(const Interval &a) {
+  Value low = make<XOrIOp>(a.high, boolean(true));
+  return {low, a.isSingle() ? low : make<XOrIOp>(a.low, boolean(true))};
+}
+
+Interval IntervalBuilder::select(const Interval &condition, const Interval &a, const Interval &b) {
+  if (integerConstant(condition.low) == -1)
+    return a;
+  if (integerConstant(condition.high) == 0)
+    return b;
+  Interval mixed = a;
+  if (!condition.isSingle()) {
+    bool isBoolean = a.low.getType().isInteger(1);
+    mixed.low = choose(condition.low, a.low, (isBoolean ? both(a, b) : minimum(a, b)).low);
+    mixed.high = choose(condition.low, a.high, (isBoolean ? either(a, b) : maximum(a, b)).high);
+  }
+  return {choose(condition.high, mixed.low, b.low), choose(condition.high, mixed.high, b.high),
+          hull(a.limits, b.limits)};
+}
+
+Interval IntervalBuilder::compare(Predicate predicate, const Interval &a, const Interval &b) {
+  switch (predicate) {
+  case Predicate::eq:
+    return both(compare(Predicate::sle, a, b), compare(Predicate::sle, b, a));
+  case Predicate::ne:
+    return either(compare(Predicate::slt, a, b), compare(Predicate::slt, b, a));
+  case Predicate::sgt:
+    return compare(Predicate::slt, b, a);
+  case Predicate::sge:
+    return compare(Predicate::sle, b, a);
+  default:
+    break;
+  }
+  int margin = predicate == Predicate::slt ? 1 : 0;
+  if (a.limits.greatest + margin <= b.limits.least)
+    return Interval::single(boolean(true));
+  if (a.limits.least + margin > b.limits.greatest)
+    return Interval::single(boolean(false));
+  return {test(predicate, a.high, b.low), test(predicate, a.low, b.high)};
+}
+
+Interval IntervalBuilder::sum(ArrayRef<std::pair<Interval, int64_t>> terms, int64_t offset,
+                              Limits limits) {
+  unsigned width = limits.fits32() ? 32 : 64;
+  auto add = [&](Value total, Value end, int64_t factor) {
+    Value multiple = make<MulIOp>(width == 64 ? widen(end) : end, integer(std::abs(factor), width));
+    return factor < 0 ? make<SubIOp>(total, multiple) : make<AddIOp>(total, multiple);
+  };
+  // Single values go first, so that both ends share their sum.
+  Interval total = Interval::single(integer(offset, width), limits);
+  for (const auto &[term, factor] : terms)
+    if (term.isSingle())
+      total.low = total.high = add(total.low, term.low, factor);
+  for (const auto &[term, factor] : terms) {
+    if (term.isSingle())
+      continue;
+    total.low = add(total.low, factor < 0 ? term.high : term.low, factor);
+    total.high = add(total.high, factor < 0 ? term.low : term.high, factor);
+  }
+  return total;
+}
+
+Interval IntervalBuilder::wrap(const Interval &exact) {
+  if (exact.limits.fits32())
+    return exact;
+  Value low = make<TruncIOp>(builder.getI32Type(), exact.low);
+  if (exact.isSingle())
+    return Interval::single(low);
+  Value high = make<TruncIOp>(builder.getI32Type(), exact.high);
+  // The ends keep their distance only if they wrapped equally often.
+  Value keepsOrder = test(Predicate::eq, make<SubIOp>(exact.low, widen(low)),
+                          make<SubIOp>(exact.high, widen(high)));
+  return provided(keepsOrder, {low, high});
+}
+
+Value IntervalBuilder::fits32(const Interval &exact) {
+  if (exact.limits.fits32())
+    return boolean(true);
+  return allOf(test(Predicate::sge, exact.low, integer(INT32_MIN, 64)),
+               test(Predicate::sle, exact.high, integer(INT32_MAX, 64)));
+}
+
+Interval IntervalBuilder::corners(const Interval &a, const Interval &b, Limits limits,
+                                  function_ref<Value(Value, Value)> apply) {
+  Interval result{{}, {}, limits};
+  for (Value x : endsOf(a))
+    for (Value y : endsOf(b)) {
+      Value corner = apply(x, y);
+      result.low = result.low ? make<MinSIOp>(result.low, corner) : corner;
+      result.high = result.high ? make<MaxSIOp>(result.high, corner) : corner;
+    }
+  return result;
+}
+
+Interval IntervalBuilder::multiply(const Interval &a, const Interval &b) {
+  Limits limits = a.limits * b.limits;
+  return wrap(corners(a, b, limits, [&](Value x, Value y) {
+    return limits.fits32() ? make<MulIOp>(x, y) : make<MulIOp>(widen(x), widen(y));
+  }));
+}
+
+Interval IntervalBuilder::divide(Operation &op, const Interval &a, const Interval &b) {
+  Interval divisor = maximum(b, constant(1));
+  // Rounding moves a quotient by less than one, and never past zero.
+  Limits limits{std::min<Limits::Bound>(a.limits.least, 0) / divisor.limits.least,
+                std::max<Limits::Bound>(a.limits.greatest, 0) / divisor.limits.least};
+  if (divisor.limits.least > 1)
+    limits = limits + Limits{a.limits.least < 0 ? -1 : 0, 1};
+  auto apply = [&](Value x, Value y) { return copy(op, {x, y}); };
+  Interval quotient = divisor.isSingle()
+                          ? Interval{apply(a.low, divisor.low), apply(a.high, divisor.low), limits}
+                          : corners(a, divisor, limits, apply);
+  return provided(compare(Predicate::sgt, b, constant(0)).low, quotient);
+}
+
+Interval IntervalBuilder::remainder(const Interval &a, const Interval &b) {
+  Interval divisor = maximum(b, constant(1));
+  Value onePeriod = allOf(isPoint(divisor), test(Predicate::eq, make<DivSIOp>(a.low, divisor.low),
+                                                 make<DivSIOp>(a.high, divisor.low)));
+  Value largest = make<SubIOp>(divisor.high, integer(1));
+  Limits magnitude{1 - divisor.limits.greatest, divisor.limits.greatest - 1};
+  Value least = choose(compare(Predicate::slt, a, constant(0)).high,
+                       make<SubIOp>(integer(0), largest), integer(0));
+  Interval result{choose(onePeriod, make<RemSIOp>(a.low, divisor.low), least),
+                  choose(onePeriod, make<RemSIOp>(a.high, divisor.low), largest),
+                  {a.limits.least < 0 ? magnitude.least : 0, magnitude.greatest}};
+  return provided(compare(Predicate::sgt, b, constant(0)).low, result);
+}
+
+Interval IntervalBuilder::shiftRight(const Interval &a, const Interval &count) {
+  Interval bits = minimum(maximum(count, constant(0)), constant(31));
+  auto fewest = static_cast<int>(bits.limits.least);
+  Limits limits = hull({a.limits.least >> fewest, a.limits.greatest >> fewest}, {0, 0});
+  auto apply = [&](Value x, Value y) { return make<ShRSIOp>(x, y); };
+  if (bits.isSingle())
+    return {apply(a.low, bits.low), apply(a.high, bits.low), limits};
+  return corners(a, bits, limits, apply);
+}
+
+Interval IntervalBuilder::keepBits(const Interval &a, uint32_t mask) {
+  auto masked = [&](Value end, uint32_t bits) { return make<AndIOp>(end, integer(bits)); };
+  Interval ends{masked(a.low, mask), masked(a.high, mask)};
+  int width = std::bit_width(mask);
+  if (width == 32)
+    return ends;
+  uint32_t above = ~uint32_t{0} << width;
+  Value onePeriod = test(Predicate::eq, masked(a.low, above), masked(a.high, above));
+  return {choose(onePeriod, ends.low, integer(0)),
+          choose(onePeriod, ends.high, integer(mask)),
+          {0, mask}};
+}
+
+Interval IntervalBuilder::absolute(const Interval &a) {
+  Value negated = make<SubIOp>(integer(0), a.low);
+  if (a.isSingle())
+    return Interval::single(make<MaxSIOp>(a.low, negated));
+  Interval opposite{make<SubIOp>(integer(0), a.high), negated, a.limits * Limits{-1, -1}};
+  return provided(compare(Predicate::sgt, a, constant(INT32_MIN)).low,
+                  maximum(maximum(a, opposite), constant(0)));
+}
+
+Interval IntervalBuilder::minimum(const Interval &a, const Interval &b) {
+  if (a.limits.greatest <= b.limits.least)
+    return a;
+  Value low = make<MinSIOp>(a.low, b.low);
+  return {
+      low,
+      a.isSingle() && b.isSingle() ? low : make<MinSIOp>(a.high, b.high),
+      {std::min(a.limits.least, b.limits.least), std::min(a.limits.greatest, b.limits.greatest)}};
+}
+
+Interval IntervalBuilder::maximum(const Interval &a, const Interval &b) {
+  if (a.limits.least >= b.limits.greatest)
+    return a;
+  Value low = make<MaxSIOp>(a.low, b.low);
+  return {
+      low,
+      a.isSingle() && b.isSingle() ? low : make<MaxSIOp>(a.high, b.high),
+      {std::max(a.limits.least, b.limits.least), std::max(a.limits.greatest, b.limits.greatest)}};
+}
+
+Interval IntervalBuilder::monotonic(Operation &op, ArrayRef<Interval> operands) {
+  Interval result;
+  SmallVector<Value> values;
+  for (Value x : endsOf(operands.front())) {
+    if (operands.size() == 1)
+      values.push_back(copy(op, x));
+    else
+      for (Value y : endsOf(operands.back()))
+        values.push_back(copy(op, {x, y}));
+  }
+  for (const Interval &operand : operands)
+    result.valid = allOf(result.valid, operand.valid);
+  // With every corner finite, nothing between them is NaN.
+  for (Value corner : values) {
+    Value isFinite =
+        make<CmpFOp>(CmpFPredicate::OEQ, make<SubFOp>(corner, corner), real(0, corner.getType()));
+    result.valid = allOf(result.valid, isFinite);
+    auto better = [&](CmpFPredicate order, Value best) {
+      return best ? choose(make<CmpFOp>(order, corner, best), corner, best) : corner;
+    };
+    result.low = better(CmpFPredicate::OLT, result.low);
+    result.high = better(CmpFPredicate::OGT, result.high);
+  }
+  return result;
+}
+
+Interval IntervalBuilder::compare(CmpFPredicate predicate, const Interval &a, const Interval &b) {
+  using enum CmpFPredicate;
+  Value atHigh = make<CmpFOp>(predicate, a.high, b.low);
+  Value atLow = make<CmpFOp>(predicate, a.low, b.high);
+  Value valid = allOf(a.valid, b.valid);
+  if (llvm::is_contained({OLT, OLE, ULT, ULE}, predicate))
+    return provided(valid, {atHigh, atLow});
+  if (llvm::is_contained({OGT, OGE, UGT, UGE}, predicate))
+    return provided(valid, {atLow, atHigh});
+  if (predicate == OEQ)
+    return both(compare(OLE, a, b), compare(OGE, a, b));
+  if (predicate == UNE)
+    return negation(compare(OEQ, a, b));
+  // A valid interval holds NaN only as its one value.
+  return predicate == UNO || predicate == ORD ? provided(valid, Interval::single(atLow))
+                                              : anything(atLow.getType());
+}
+
+} // namespace treadle
