@@ -308,31 +308,27 @@ private:
     return addend ? out_.make<AddFOp>(addend, total) : total;
   }
 
+  Value emitInOrder(const Sum &sum) {
+    Value total;
+    for (const Product &term : sum)
+      total = emit(term, total);
+    return total;
+  }
+
   Value emit(const Sum &terms) {
     // Large terms of the row and of the key may cancel, so they meet before the dot product joins.
     Sum sum;
-    for (Dependence dependence : {Uniform, Row, Key, Pair, Dot})
-      llvm::copy_if(terms, std::back_inserter(sum),
-                    [&](const Product &term) { return dependenceOf(term) == dependence; });
+    for (Dependence dependence : {Uniform, Row, Key, Pair, Dot}) {
+      Sum group = llvm::filter_to_vector<2>(
+          terms, [&](const Product &term) { return dependenceOf(term) == dependence; });
+      if (dependence == Key && group.size() > 1)
+        group = {Product{1, {{emitInOrder(group)}}}};
+      sum.append(group);
+    }
     auto *start = llvm::find_if(sum, [&](const Product &term) { return !needsMultiply(term); });
     if (start != sum.end())
       std::rotate(sum.begin(), start, start + 1);
-    Value total, ofKey;
-    auto addKeyTerms = [&] {
-      if (ofKey)
-        total = emit({1, {{std::exchange(ofKey, nullptr)}}}, total);
-    };
-    for (const Product &term : sum) {
-      unsigned dependence = dependenceOf(term);
-      if (dependence == Key && total && dependenceOf(total) == Row) {
-        ofKey = emit(term, ofKey);
-        continue;
-      }
-      addKeyTerms();
-      total = emit(term, total);
-    }
-    addKeyTerms();
-    return total;
+    return emitInOrder(sum);
   }
 
   /// `factor` is a value of `score` that does not depend on the key.
