@@ -139,6 +139,8 @@ struct RopeSpec {
   std::vector<int> sections{};
   /// Otherwise the results are `q_out` and `k_out`.
   bool inPlace = false;
+  /// Dense puts [batch, seq] in the place of every [tokens].
+  Storage storage = Storage::Ragged;
 };
 
 /// Joins the attention results over disjoint sets of keys: `out0`, `out1`, ..., each
@@ -148,6 +150,8 @@ struct MergeSpec {
   int heads = 0;
   int dim = 0;
   int parts = 2;
+  /// Dense puts [batch, seq] in the place of every [tokens].
+  Storage storage = Storage::Ragged;
 };
 
 TREADLE_API Result<Source> sourceOf(const AttentionSpec &spec);

@@ -1,0 +1,116 @@
+#include "compiler/ops/SpecText.h"
+#include "runtime/Fail.h"
+#include "treadle/ops.h"
+
+#include <fmt/ranges.h>
+
+namespace treadle {
+namespace {
+
+std::string headsParameter(std::string_view name, const HeadsSpec &heads) {
+  requirePositive(fmt::format("the number of heads of {}", name), heads.heads);
+  requirePositive(fmt::format("the head dim of {}", name), heads.dim);
+  return fmt::format("{}: {} {}[{}, {}]", name, nameOf(heads.storage), nameOf(heads.dtype),
+                     heads.heads, heads.dim);
+}
+
+/// Declares a scale, and returns " * its value" with `operation` for the `*`; or nothing.
+std::string applyScale(KernelText &kernel, char operation, std::string_view name, Scale scale,
+                       int heads, std::string_view head) {
+  if (scale == Scale::None)
+    return {};
+  if (scale == Scale::Number) {
+    kernel.parameters.push_back(fmt::format("{}: f32", name));
+    return fmt::format(" {} {}", operation, name);
+  }
+  const bool perHead = scale == Scale::PerHead;
+  kernel.parameters.push_back(fmt::format("{}: f32[{}]", name, perHead ? heads : 1));
+  return fmt::format(" {} {}[{}]", operation, name, perHead ? head : "0");
+}
+
+std::string applyBias(KernelText &kernel, const BiasSpec &bias, int heads) {
+  std::array<std::string, 4> axes{"batch", std::to_string(heads), "_", "_"};
+  std::array indices{"request", "q.head", "q.row", "k.pos"};
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    if (bias.broadcast[axis]) {
+      axes[axis] = "1";
+      indices[axis] = "0";
+    }
+  }
+  kernel.parameters.push_back(
+      fmt::format("bias: {}[{}]", nameOf(bias.dtype), fmt::join(axes, ", ")));
+  return fmt::format(" + bias[{}]", fmt::join(indices, ", "));
+}
+
+void addKeep(KernelText &kernel, const AttentionSpec &spec) {
+  std::vector<std::string_view> conditions;
+  if (spec.causal)
+    conditions.emplace_back("k.pos <= q.pos");
+  if (spec.window) {
+    kernel.parameters.emplace_back("window: i32");
+    conditions.emplace_back("q.pos - k.pos < window");
+    if (!spec.causal)
+      conditions.emplace_back("k.pos - q.pos < window");
+  }
+  if (!conditions.empty())
+    kernel.body.push_back(fmt::format("keep {}", fmt::join(conditions, " and ")));
+}
+
+void addScore(KernelText &kernel, const AttentionSpec &spec) {
+  kernel.parameters.push_back(fmt::format("scale: f32 = 1 / sqrt({})", spec.q.dim));
+  std::string score = "dot(q, k) * scale";
+  score += applyScale(kernel, '*', "q_scale", spec.q.scale, spec.q.heads, "q.head");
+  score += applyScale(kernel, '*', "k_scale", spec.k.scale, spec.k.heads, "k.head");
+  if (spec.softcap) {
+    kernel.parameters.emplace_back("softcap: f32");
+    score = fmt::format("softcap * tanh({} / softcap)", score);
+  }
+  if (spec.bias)
+    score += applyBias(kernel, *spec.bias, spec.q.heads);
+  if (spec.alibi != Alibi::None) {
+    const bool perRequest = spec.alibi == Alibi::PerRequestAndHead;
+    kernel.parameters.push_back(
+        fmt::format("alibi_slopes: f32[{}{}]", perRequest ? "batch, " : "", spec.q.heads));
+    // Without `abs` the term splits into a part per row and a part per key.
+    score += fmt::format(" - alibi_slopes[{}q.head] * {}(q.pos - k.pos)",
+                         perRequest ? "request, " : "", spec.causal ? "" : "abs");
+  }
+  kernel.body.push_back("score " + score);
+}
+
+DType outDTypeOf(const AttentionSpec &spec) {
+  if (spec.outDType)
+    return *spec.outDType;
+  for (DType dtype : {spec.q.dtype, spec.v.dtype})
+    if (sizeOf(dtype) == 2)
+      return dtype;
+  return DType::BF16;
+}
+
+Source attentionSource(const AttentionSpec &spec) {
+  KernelText kernel{.kind = "attention",
+                    .name = "attention",
+                    .parameters = {headsParameter("q", spec.q), headsParameter("k", spec.k)},
+                    .result = std::string(nameOf(outDTypeOf(spec)))};
+  kernel.parameters.push_back(spec.valuesInKeys ? fmt::format("v: k[:{}]", spec.v.dim)
+                                                : headsParameter("v", spec.v));
+  addKeep(kernel, spec);
+  addScore(kernel, spec);
+  if (spec.sinks) {
+    kernel.parameters.push_back(fmt::format("sinks: {}[{}]", nameOf(*spec.sinks), spec.q.heads));
+    kernel.body.emplace_back("weights softmax(sink = sinks[q.head])");
+  }
+  std::string factors = applyScale(kernel, '*', "v_scale", spec.v.scale, spec.k.heads, "k.head");
+  factors += applyScale(kernel, '/', "out_scale", spec.outScale, spec.q.heads, "q.head");
+  if (!factors.empty())
+    kernel.body.push_back("output out" + factors);
+  return kernel.source();
+}
+
+} // namespace
+
+Result<Source> sourceOf(const AttentionSpec &spec) {
+  return guarded([&] { return attentionSource(spec); });
+}
+
+} // namespace treadle
