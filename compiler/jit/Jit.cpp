@@ -1,0 +1,136 @@
+#include "treadle/jit.h"
+
+#include "compiler/jit/SpecKernel.h"
+#include "compiler/jit/Tune.h"
+#include "runtime/Fail.h"
+#include "runtime/Runtime.h"
+#include "runtime/support/ForkSafeLock.h"
+#include "runtime/support/Hash.h"
+
+#include <list>
+#include <unordered_map>
+
+namespace treadle {
+namespace {
+
+std::string keyOf(const Source &source) {
+  std::vector<std::string_view> parts{source.text, source.name, source.schedule};
+  for (const auto &[name, value] : source.constants)
+    parts.insert(parts.end(), {name, value});
+  return hashParts(parts);
+}
+
+template <typename OpSpec>
+Result<Kernel> compileOp(const Jit &jit, const OpSpec &spec) {
+  Result<Source> source = sourceOf(spec);
+  return source ? jit.compile(*source) : source.error();
+}
+
+} // namespace
+
+class JitState {
+public:
+  explicit JitState(const JitOptions &options)
+      : context(guarded([&] { return JitContext(options); })), capacity_(options.keptKernels) {}
+
+  Kernel kernelFor(const Source &source) {
+    const std::string key = keyOf(source);
+    if (const ForkSafeLock lock; const Entry *known = touch(key))
+      return known->kernel;
+
+    // Threads that race here each parse, but all leave with the first one's kernel.
+    const std::shared_ptr<SpecKernel> parsed = SpecKernel::parse(*context, source);
+    const Entry fresh{key, &parsed->spec(), parsed->callable()};
+    Entries evicted; // Destroyed after the lock: unloading code takes time, and the lock.
+    const ForkSafeLock lock;
+    if (const Entry *known = touch(key))
+      return known->kernel;
+    positions_[key] = entries_.insert(entries_.begin(), fresh);
+    if (entries_.size() > capacity_)
+      evict(std::prev(entries_.end()), evicted);
+    return fresh.kernel;
+  }
+
+  /// Makes the next request for this spec build a new kernel.
+  void forget(const Spec &spec) {
+    Entries evicted;
+    const ForkSafeLock lock;
+    for (auto next = entries_.begin(); next != entries_.end();)
+      if (const auto entry = next++; entry->spec->text() == spec.text())
+        evict(entry, evicted);
+  }
+
+  /// A constructor cannot return a bad setting's error, so every request does.
+  Result<JitContext> context;
+
+private:
+  struct Entry {
+    std::string key;
+    const Spec *spec; // Owned by the kernel.
+    Kernel kernel;
+  };
+  using Entries = std::list<Entry>;
+
+  const Entry *touch(const std::string &key) {
+    const auto found = positions_.find(key);
+    if (found == positions_.end())
+      return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return &entries_.front();
+  }
+
+  void evict(Entries::iterator entry, Entries &evicted) {
+    positions_.erase(entry->key);
+    evicted.splice(evicted.end(), entries_, entry);
+  }
+
+  size_t capacity_;
+  Entries entries_; // The most recently requested first.
+  std::unordered_map<std::string, Entries::iterator> positions_;
+};
+
+Jit::Jit(const JitOptions &options) : state_(std::make_shared<JitState>(options)) {}
+
+Result<Kernel> Jit::compile(const Source &source) const {
+  return guarded([&] { return state_->kernelFor(source); });
+}
+
+Result<Kernel> Jit::compile(const AttentionSpec &spec) const { return compileOp(*this, spec); }
+Result<Kernel> Jit::compile(const RopeSpec &spec) const { return compileOp(*this, spec); }
+Result<Kernel> Jit::compile(const MergeSpec &spec) const { return compileOp(*this, spec); }
+
+void Jit::allowCompiling(bool allowed) const {
+  if (state_->context)
+    state_->context->runtime->cache().forbidCompiling(!allowed);
+}
+
+Result<Tuning> Jit::tune(const Source &source, const TuneOptions &options) const {
+  return guarded([&] {
+    if (!source.schedule.empty())
+      fail(ErrorKind::Argument, "a source with a schedule of its own ('{}') cannot be tuned",
+           source.schedule);
+    const std::shared_ptr<SpecKernel> kernel = SpecKernel::parse(*state_->context, source);
+    Problem problem;
+    problem.batch = options.batch;
+    problem.qLength = options.qLength;
+    problem.kvLength = options.kvLength;
+    problem.pageSize = options.pageSize;
+    problem.values = options.values;
+    problem.withLse = false;
+    Tuning tuning = tuneOnGpu(*kernel, problem, options.device, "", options.progress);
+    state_->forget(kernel->spec());
+    return tuning;
+  });
+}
+
+Stats Jit::stats() const {
+  return state_->context ? state_->context->runtime->cache().stats() : Stats{};
+}
+
+Result<std::vector<std::string>> kernelNames(const Source &source) {
+  return guarded([&] { return Spec::kernelNames(specSourceOf(source)); });
+}
+
+std::string_view version() { return TREADLE_VERSION; }
+
+} // namespace treadle

@@ -1,0 +1,28 @@
+// Searches the schedules of one kernel for the fastest.
+#pragma once
+
+#include "compiler/jit/Bench.h"
+#include "compiler/jit/SpecKernel.h"
+#include "treadle/jit.h"
+
+namespace treadle {
+
+/// Where the candidates run.
+struct TuningGround {
+  std::string device;
+  std::string target;
+  TraitValues traits;
+  std::function<Measurement(const Kernel &)> measure;
+};
+
+using TuningProgress = decltype(TuneOptions::progress);
+
+/// Measures the built-in schedule and each candidate, and records the winner. Throws an Error.
+Tuning searchSchedules(const SpecKernel &kernel, const TuningGround &ground,
+                       const TuningProgress &progress);
+
+/// The same, for `problem` on a GPU. An empty `target` stands for the default one.
+Tuning tuneOnGpu(SpecKernel &kernel, const Problem &problem, int ordinal, std::string target,
+                 const TuningProgress &progress);
+
+} // namespace treadle
