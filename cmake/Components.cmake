@@ -7,7 +7,8 @@ target_include_directories(treadle_options SYSTEM INTERFACE ${PROJECT_BINARY_DIR
 target_compile_options(treadle_options INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
 target_link_options(treadle_options INTERFACE
-  LINKER:--gc-sections LINKER:--as-needed LINKER:--exclude-libs,ALL)
+  LINKER:--gc-sections LINKER:--as-needed LINKER:--exclude-libs,ALL
+  LINKER:--build-id) # The compiler's part of every cache key.
 # Header-only, so that an installed Treadle does not depend on one version of libfmt.
 target_link_libraries(treadle_options INTERFACE fmt::fmt-header-only)
 

@@ -1,0 +1,124 @@
+#include "runtime/Fail.h"
+#include "runtime/Runtime.h"
+#include "runtime/artifact/Artifact.h"
+#include "runtime/cuda/Assembler.h"
+#include "tools/treadle/Commands.h"
+#include "tools/treadle/EmitC.h"
+
+#include <filesystem>
+#include <set>
+
+#include <unistd.h>
+
+namespace treadle::cli {
+namespace {
+
+struct OutputFile {
+  std::string path;
+  std::string bytes;
+};
+
+/// Every combination of the named values, with the usual ones for a trait that has none.
+std::vector<TraitValues> traitCombinations(const Job &job, const Interface &interface) {
+  std::vector<TraitValues> combinations(1);
+  for (const Trait &trait : interface.traits) {
+    const auto named = job.options().traits.find(trait.name);
+    std::vector<TraitValues> extended;
+    for (const TraitValues &combination : combinations)
+      for (int64_t value : named == job.options().traits.end() ? trait.usual : named->second)
+        extended.emplace_back(combination)[trait.name] = value;
+    combinations = std::move(extended);
+  }
+  return combinations;
+}
+
+Artifact compileEverything(const Job &job) {
+  std::set<std::string> names;
+  for (const auto &kernel : job.kernels())
+    if (!names.insert(kernel->interface().name).second)
+      fail(ErrorKind::Argument, "two kernels are named {}: rename one", kernel->interface().name);
+
+  Artifact artifact;
+  for (const auto &kernel : job.kernels()) {
+    CompiledKernel &compiled = artifact.kernels.emplace_back();
+    compiled.interface = kernel->interface();
+    for (const std::string &target : job.targets()) {
+      // With no assembler there is only PTX, which the driver assembles when it is loaded.
+      const auto assembler = findAssembler(job.runtime().settings(), target);
+      for (const TraitValues &traits : traitCombinations(job, compiled.interface))
+        compiled.variants.push_back(*kernel->variant({target, traits, assembler.get(), {}}));
+    }
+  }
+  return artifact;
+}
+
+std::vector<OutputFile> emitC(const Job &job) {
+  const std::filesystem::path source = job.options().output;
+  if (source.extension() != ".c")
+    fail(ErrorKind::Argument, "--emit c needs -o NAME.c, and also writes NAME.h");
+  const std::string header = std::filesystem::path(source).replace_extension(".h");
+  CFiles files = generateC(compileEverything(job), source.stem().string());
+  return {{header, std::move(files.header)}, {source, std::move(files.source)}};
+}
+
+std::string textOfStage(const Spec &spec, CompileRequest request, Stage wanted) {
+  std::string text;
+  request.lastStage = wanted;
+  request.observe = [&](Stage stage, const std::string &stageText) {
+    if (stage == wanted)
+      text = stageText;
+  };
+  compile(spec, request);
+  return text;
+}
+
+std::vector<OutputFile> emitVariant(const Job &job) {
+  const Options &options = job.options();
+  SpecKernel &kernel = job.onlyKernel("an output other than a bundle or C");
+  VariantRequest request{job.onlyTarget(), job.namedTraits(kernel), nullptr, {}};
+  for (const Trait &trait : kernel.interface().traits)
+    request.traits.emplace(trait.name, trait.usual.front());
+
+  if (options.emit < Emit::Ptx)
+    return {{options.output,
+             textOfStage(kernel.spec(), kernel.requestFor(request.target, request.traits),
+                         static_cast<Stage>(options.emit))}};
+
+  const bool assembled = options.emit == Emit::Cubin;
+  const auto assembler =
+      assembled ? findAssembler(job.runtime().settings(), request.target) : nullptr;
+  request.assembler = assembler.get();
+  const std::shared_ptr<const Variant> variant = kernel.variant(request);
+  if (assembled && variant->cubin.empty())
+    fail(ErrorKind::Unsupported,
+         "--emit cubin needs ptxas: install a CUDA toolkit, or `pip install nvidia-cuda-nvcc`");
+
+  const std::string plan = launchPlanJson(kernel.interface(), *variant);
+  if (options.emit == Emit::Plan)
+    return {{options.output, plan}};
+  const OutputFile code{options.output, assembled ? variant->cubin : variant->ptx};
+  if (!namesFile(options.output))
+    return {code};
+  return {{options.output + ".json", plan}, code};
+}
+
+} // namespace
+
+void compileCommand(const Job &job) {
+  const Options &options = job.options();
+  const bool binary = options.emit == Emit::Cubin || options.emit == Emit::Bundle;
+  if (binary && options.output.empty() && isatty(STDOUT_FILENO) != 0)
+    fail(ErrorKind::Argument, "this output is not text: name a file with -o");
+
+  std::vector<OutputFile> files;
+  if (options.emit == Emit::Bundle)
+    files = {{options.output, encodeArtifact(compileEverything(job))}};
+  else
+    files = options.emit == Emit::C ? emitC(job) : emitVariant(job);
+  for (const OutputFile &file : files)
+    job.checkOutput(file.path);
+  for (const OutputFile &file : files)
+    writeOutput(file.path, file.bytes);
+}
+
+} // namespace treadle::cli

@@ -1,0 +1,59 @@
+// What the commands on spec files share: their kernels, and the choices that options make.
+#pragma once
+
+#include "compiler/jit/SpecKernel.h"
+#include "tools/treadle/Options.h"
+
+namespace treadle::cli {
+
+struct Size {
+  int64_t batch;
+  int64_t qLength;
+  int64_t kvLength;
+};
+
+class Job {
+public:
+  /// Reads and parses the files. Throws an Error, as do the functions below.
+  explicit Job(Options options);
+
+  const Options &options() const { return options_; }
+  Runtime &runtime() const { return *context_.runtime; }
+  /// Those that were named, or else all.
+  const std::vector<std::shared_ptr<SpecKernel>> &kernels() const { return kernels_; }
+  /// `purpose` names what needs there to be only one.
+  SpecKernel &onlyKernel(std::string_view purpose) const;
+
+  /// Those that were named, or else TREADLE_TARGET, or else `fallback`.
+  std::vector<std::string> targets(const std::string &fallback = CompileRequest().target) const;
+  std::string onlyTarget(const std::string &fallback = CompileRequest().target) const;
+
+  /// The one named value of each trait of `kernel` that has any.
+  TraitValues namedTraits(const SpecKernel &kernel) const;
+  /// The named shape class, which suits every call. The other traits follow from the inputs.
+  TraitValues pinnedTraits(const SpecKernel &kernel) const;
+
+  /// Whether the options say anything about the size of the call.
+  bool sized() const;
+  /// The call to make up, with `usual` for what the options leave open.
+  Problem problem(Size usual) const;
+
+  /// Refuses a path that is one of the spec files, or cannot be a file.
+  void checkOutput(const std::string &path) const;
+
+private:
+  void addKernelsOf(const std::string &file, std::vector<std::string> &seen);
+  void checkTraitsApply() const;
+
+  Options options_;
+  JitContext context_;
+  std::vector<std::shared_ptr<SpecKernel>> kernels_;
+};
+
+bool hasTrait(const SpecKernel &kernel, std::string_view trait);
+bool isAttention(const SpecKernel &kernel);
+
+/// "batch 2, 150 x 200" for queries x keys, or "300 tokens".
+std::string describeSize(const SpecKernel &kernel, const Problem &problem);
+
+} // namespace treadle::cli
