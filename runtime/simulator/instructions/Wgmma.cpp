@@ -1,0 +1,249 @@
+// wgmma. The four warps meet at each one and it is computed at once, but its registers and the
+// shared memory that it read stay in use until a wgmma.wait_group retires it.
+#include "runtime/simulator/Block.h"
+#include "runtime/simulator/TensorMap.h"
+#include "runtime/simulator/instructions/Collective.h"
+#include "runtime/simulator/instructions/FloatLanes.h"
+#include "runtime/simulator/instructions/Product.h"
+
+#include <charconv>
+#include <cstring>
+
+namespace treadle::sim {
+namespace {
+
+constexpr int maxColumns = 256;
+constexpr int pieceElements = 8;
+constexpr uint32_t pieceBytes = 2 * pieceElements;
+
+Moment momentOf(const Warp &warp, uint32_t operation) {
+  return {static_cast<Agent>(firstWarpgroupAgent + warp.index() / warpsPerGroup), operation};
+}
+
+/// An operand in shared memory. Its "lines" are A's rows or B's columns.
+class SharedOperand {
+public:
+  SharedOperand(Warp &warp, const Operand &operand, bool transposed, const float *values,
+                const History &history)
+      : warp_(warp), descriptor_(warp.get(operand, 0)), transposed_(transposed), values_(values),
+        history_(history) {
+    if ((descriptor_ >> 49 & 7) != 0)
+      warp.fault(0, "the simulator does not model the base offset of descriptor {:#018x}",
+                 descriptor_);
+  }
+
+  /// Calls `body(line, k, value)` for eight lines from `first`, counting `line` from there.
+  template <typename Body>
+  void readLines(int first, Body &&body) const {
+    for (int half = 0; half < productDepth; half += pieceElements)
+      for (int i = 0; i < pieceElements; ++i) {
+        const auto piece =
+            read(transposed_ ? lineMajor(first, half + i) : depthMajor(first + i, half));
+        for (int j = 0; j < pieceElements; ++j)
+          body(transposed_ ? j : i, half + (transposed_ ? i : j), values_[piece[j]]);
+      }
+  }
+
+private:
+  uint32_t field(int shift) const { return (descriptor_ >> shift & 0x3fff) << 4; }
+  uint32_t leading() const { return field(16); }
+  uint32_t stride() const { return field(32); }
+  uint32_t rowBytes() const {
+    constexpr uint32_t widths[] = {pieceBytes, 128, 64, 32};
+    return widths[descriptor_ >> 62];
+  }
+
+  uint32_t depthMajor(uint32_t line, uint32_t k) const {
+    const uint32_t alongDepth = k / 8 * (rowBytes() == pieceBytes ? leading() : pieceBytes);
+    return line / 8 * stride() + line % 8 * rowBytes() + alongDepth;
+  }
+
+  uint32_t lineMajor(uint32_t line, uint32_t k) const {
+    if (rowBytes() == pieceBytes)
+      return line / 8 * stride() + k % 8 * pieceBytes + k / 8 * leading();
+    return 2 * line / rowBytes() * leading() + 2 * line % rowBytes() + k % 8 * rowBytes() +
+           k / 8 * stride();
+  }
+
+  std::array<uint16_t, pieceElements> read(uint32_t offset) const {
+    Block &block = warp_.block();
+    const uint32_t address = swizzle(field(0) + offset, rowBytes());
+    std::array<uint16_t, pieceElements> piece;
+    std::memcpy(&piece, block.shared(warp_, 0, address, pieceBytes, pieceBytes), pieceBytes);
+    const Access access{AccessKind::MatrixRead, momentOf(warp_, warp_.matrices.issued),
+                        warp_.instruction().line};
+    block.checkRaces(warp_, 0, address, pieceBytes, access, history_);
+    return piece;
+  }
+
+  Warp &warp_;
+  uint64_t descriptor_;
+  bool transposed_;
+  const float *values_;
+  const History &history_;
+};
+
+class Multiply {
+public:
+  explicit Multiply(Decoder &decoder) {
+    const std::string_view shape = decoder.takePrefixed("m64n").value_or("");
+    int columns = 0;
+    std::from_chars(shape.data(), shape.data() + shape.size(), columns);
+    if (!shape.ends_with("k16") || columns <= 0 || columns > maxColumns || columns % 8 != 0)
+      decoder.refuse("it knows only the shapes m64nNk16");
+    decoder.require("f32");
+    const bool isHalf = decoder.requireOneOf({"bf16", "f16"}) == 1;
+    decoder.require(isHalf ? "f16" : "bf16");
+    values_ = valuesOf(isHalf ? DType::F16 : DType::BF16);
+
+    accumulators_ = columns / 2;
+    leftInRegisters_ = decoder.elementsOf(1) == 4;
+    decoder.expectOperands(
+        {accumulators_, leftInRegisters_ ? 4 : 1, 1, 1, 1, 1, leftInRegisters_ ? 0 : 1, 1});
+    right_ = accumulators_ + decoder.elementsOf(1);
+    decoder.expectResults(accumulators_);
+    negates_ = (decoder.immediate(right_ + 2) < 0) != (decoder.immediate(right_ + 3) < 0);
+    leftTransposed_ = !leftInRegisters_ && decoder.immediate(right_ + 4) != 0;
+    rightTransposed_ = decoder.immediate(right_ + (leftInRegisters_ ? 4 : 5)) != 0;
+    decoder.instruction().tracksRegisters = true;
+  }
+
+  void operator()(Warp &warp, const Instruction &in, Mask mask) const {
+    if (warp.meeting == Warp::Meeting::None)
+      arrive(warp, in);
+    if (warp.meeting == Warp::Meeting::Waiting)
+      return warp.stall(
+          mask, {"the rest of warpgroup {}", static_cast<uint32_t>(warp.index() / warpsPerGroup)});
+    warp.meeting = Warp::Meeting::None;
+  }
+
+private:
+  using Group = std::array<Warp *, warpsPerGroup>;
+
+  void arrive(Warp &warp, const Instruction &in) const {
+    requireWholeWarp(warp);
+    Block &block = warp.block();
+    const int first = warp.index() / warpsPerGroup * warpsPerGroup;
+    if (first + warpsPerGroup > static_cast<int>(block.warpCount()))
+      warp.fault(0, "wgmma needs a whole warpgroup of 128 threads");
+    claimRegisters(warp, in);
+    warp.meeting = Warp::Meeting::Waiting;
+    Group group;
+    for (int i = 0; i < warpsPerGroup; ++i) {
+      group[i] = &block.warp(first + i);
+      if (group[i]->matrices.issued != warp.matrices.issued)
+        return;
+    }
+    for (const Warp *member : group)
+      if (&member->instruction() != &in || member->get(in[right_], 0) != warp.get(in[right_], 0))
+        member->fault(0, "the warps of a warpgroup differ in their wgmma or in its B descriptor");
+    compute(group, in);
+    for (Warp *member : group)
+      member->meeting = Warp::Meeting::Released;
+    block.signal();
+  }
+
+  void claimRegisters(Warp &warp, const Instruction &in) const {
+    MatrixQueue &queue = warp.matrices;
+    if (queue.fences == 0)
+      warp.fault(0, "no wgmma.fence comes before the first wgmma");
+    const bool accumulates = warp.predicate(in[right_ + 1]) != 0;
+    ++queue.issued;
+    for (int i = 0; i < (leftInRegisters_ ? right_ : accumulators_); ++i) {
+      if (in[i].constant)
+        continue;
+      MatrixQueue::Use &use = queue.uses[in[i].row];
+      const bool isAccumulator = i < accumulators_;
+      if (use.accumulates != isAccumulator)
+        warp.requireIdle(in[i]);
+      if (use.writtenBeforeFence > queue.fences && (accumulates || !isAccumulator))
+        warp.fault(0, "a wgmma.fence is missing: {} register {} was written after the last one",
+                   isAccumulator ? "accumulator" : "A", isAccumulator ? i : i - accumulators_);
+      use = {queue.issued, in.line, isAccumulator};
+    }
+  }
+
+  void compute(const Group &group, const Instruction &in) const {
+    // Each warp reads all of B, so what only some of them have waited for does not count.
+    History common = group[0]->history;
+    for (const Warp *member : group)
+      common.meet(member->history);
+    const SharedOperand right(*group[0], in[right_], rightTransposed_, values_, common);
+    std::array<RightPanel, maxColumns / panelColumns> panels;
+    const int panelCount = accumulators_ / 4;
+    for (int panel = 0; panel < panelCount; ++panel)
+      right.readLines(panelColumns * panel,
+                      [&](int column, int k, float value) { panels[panel][k][column] = value; });
+
+    for (Warp *warp : group) {
+      LeftTile left = leftInRegisters_ ? readLeftTile(*warp, &in[accumulators_], values_)
+                                       : readSharedLeft(*warp, in);
+      if (negates_)
+        for (auto &row : left)
+          for (float &value : row)
+            value = -value;
+      const bool accumulates = warp->predicate(in[right_ + 1]) != 0;
+      multiplyAdd(*warp, left, panels.data(), panelCount, accumulates ? &in[0] : nullptr, &in[0]);
+    }
+    group[0]->block().charge(*group[0], uint64_t{8} * accumulators_);
+  }
+
+  LeftTile readSharedLeft(Warp &warp, const Instruction &in) const {
+    const SharedOperand operand(warp, in[accumulators_], leftTransposed_, values_, warp.history);
+    LeftTile left;
+    for (const int half : {0, pieceElements})
+      operand.readLines(warp.index() % warpsPerGroup * productRows + half,
+                        [&](int row, int k, float value) { left[half + row][k] = value; });
+    return left;
+  }
+
+  const float *values_;
+  int accumulators_;
+  /// The index of B's descriptor. Scale-d follows it.
+  int right_;
+  bool leftInRegisters_;
+  bool leftTransposed_;
+  bool rightTransposed_;
+  bool negates_;
+};
+
+void fence(Warp &warp, const Instruction &, Mask) {
+  warp.matrices.uses.resize(warp.block().grid().kernel.registerRows);
+  ++warp.matrices.fences;
+}
+
+void commit(Warp &warp, const Instruction &, Mask) {
+  warp.matrices.groups.push_back(warp.matrices.issued);
+}
+
+void retire(Warp &warp, size_t leftPending) {
+  MatrixQueue &queue = warp.matrices;
+  if (queue.groups.size() <= leftPending)
+    return;
+  const auto firstPending = queue.groups.end() - static_cast<ptrdiff_t>(leftPending);
+  queue.retired = firstPending[-1];
+  queue.groups.erase(queue.groups.begin(), firstPending);
+  warp.history.seen.advance(momentOf(warp, queue.retired));
+}
+
+} // namespace
+
+Action decodeWgmma(Decoder &decoder) {
+  if (decoder.opcode() != "wgmma")
+    return {};
+  decoder.ignore({"sync", "aligned"});
+  decoder.instruction().aligned = true;
+  switch (decoder.requireOneOf({"mma_async", "fence", "commit_group", "wait_group"})) {
+  case 0:
+    return Multiply(decoder);
+  case 1:
+    return fence;
+  case 2:
+    return commit;
+  default:
+    return [left = static_cast<size_t>(decoder.immediate(0))](Warp &warp, const Instruction &,
+                                                              Mask) { retire(warp, left); };
+  }
+}
+
+} // namespace treadle::sim
