@@ -7,6 +7,8 @@
 
 namespace treadle {
 
+inline constexpr uint32_t artifactVersion = 1;
+
 struct CompiledKernel {
   Interface interface;
   std::vector<Variant> variants;

@@ -34,6 +34,10 @@ public:
 
 private:
   struct State;
+
+  Variant loadOrCompile(const std::string &key, const Interface &interface,
+                        const VariantRequest &request, const std::function<Variant()> &compile);
+
   std::unique_ptr<State> state_;
   std::atomic<bool> forbidden_;
   std::atomic<uint64_t> compiles_ = 0;

@@ -22,6 +22,11 @@ public:
 /// `setmaxnreg`: it makes relocatable code, from which that instruction is dropped.
 std::unique_ptr<Assembler> findAssembler(const Settings &settings, std::string_view architecture);
 
+/// The same for a GPU whose driver supports CUDA `driverVersion` (12040 for 12.4). What no tool can
+/// assemble for that driver gets no cubin, and the driver assembles it on loading.
+std::unique_ptr<Assembler> assemblerForDriver(const Settings &settings,
+                                              std::string_view architecture, int driverVersion);
+
 struct EntryUsage {
   std::string entry;
   int registers = 0;

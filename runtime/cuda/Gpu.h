@@ -19,10 +19,12 @@ public:
   /// Makes `target`'s PTX into code for this GPU. Throws if the GPU cannot run that target.
   virtual std::unique_ptr<Assembler> assemblerFor(std::string_view target) = 0;
   virtual void synchronize(void *stream) = 0;
+
+  using Work = std::function<void(void *stream)>;
   /// Captures what `enqueue` puts on the stream that it is given in a graph, replays that `replays`
-  /// times, and returns the microseconds that the GPU took for each replay.
-  virtual std::vector<double> timeGraph(const std::function<void(void *stream)> &enqueue,
-                                        int replays) = 0;
+  /// times, and returns the microseconds that the GPU took for each replay. What `before` enqueues
+  /// runs ahead of each replay, and is not timed.
+  virtual std::vector<double> timeGraph(const Work &enqueue, int replays, const Work &before) = 0;
 };
 
 /// Opens the driver on first use. Thread-safe.

@@ -35,6 +35,8 @@ struct Parameter {
   bool result = false;
   /// The value of a scalar that is left out.
   Argument fallback;
+  /// The inputs that a written tensor may be the very same view of. It may overlap nothing else.
+  std::vector<std::string> mayEqual;
 };
 
 /// A condition on the arguments that dtypes and shapes do not cover.

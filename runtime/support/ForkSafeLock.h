@@ -12,4 +12,7 @@ public:
   ForkSafeLock &operator=(const ForkSafeLock &) = delete;
 };
 
+/// Changes in the child of each fork() after the first call. Cheaper than getpid().
+unsigned forkGeneration();
+
 } // namespace treadle

@@ -31,8 +31,11 @@ struct CudaLibraryFile {
   int major = 0; ///< The CUDA version in its soname.
 };
 
-/// The installed copies of lib<name>.so.{13,12} ("nvJitLink", "nvrtc"), newest first: on the
-/// loader's path, in a CUDA toolkit, or in NVIDIA's pip packages. Loads none of them.
+/// The installed copies of lib<name>.so.{13,12} ("nvJitLink", "nvrtc"), newest first: in a CUDA
+/// toolkit, on the loader's path, or in NVIDIA's pip packages. Loads none of them.
 std::vector<CudaLibraryFile> findCudaLibraries(const Settings &settings, std::string_view name);
+
+/// The installed copies of a program such as ptxas: in a toolkit, on PATH, or in pip packages.
+std::vector<std::string> findCudaPrograms(const Settings &settings, std::string_view name);
 
 } // namespace treadle

@@ -1,0 +1,84 @@
+#include "runtime/Fail.h"
+#include "runtime/Runtime.h"
+#include "runtime/artifact/Artifact.h"
+#include "runtime/support/Files.h"
+#include "runtime/support/Text.h"
+#include "treadle/runtime.h"
+
+namespace treadle {
+namespace {
+
+class BundledKernel final : public KernelSource {
+public:
+  explicit BundledKernel(CompiledKernel kernel) : interface_(std::move(kernel.interface)) {
+    for (Variant &variant : kernel.variants)
+      variants_.push_back(std::make_shared<const Variant>(std::move(variant)));
+  }
+
+  const Interface &interface() const override { return interface_; }
+
+  std::shared_ptr<const Variant> variant(const VariantRequest &request) override {
+    std::vector<std::string> targets{request.target};
+    targets.insert(targets.end(), request.fallbackTargets.begin(), request.fallbackTargets.end());
+    for (const std::string &target : targets)
+      for (const auto &variant : variants_)
+        if (variant->target == target && variant->traits == request.traits)
+          return variant;
+    std::string present;
+    for (const auto &variant : variants_)
+      present +=
+          fmt::format("\n  {} ({})", variant->target, describeTraits(interface_, variant->traits));
+    fail(ErrorKind::Unsupported,
+         "the bundle has no variant of '{}' for {} ({}); compile it with that one too. It has:{}",
+         interface_.name, request.target, describeTraits(interface_, request.traits), present);
+  }
+
+  void runReference(std::span<const Argument> /*arguments*/) override {
+    fail(ErrorKind::Unsupported,
+         "'{}' comes from a bundle, which has no reference backend; pass GPU tensors, or choose "
+         "the simulator backend",
+         interface_.name);
+  }
+
+private:
+  Interface interface_;
+  std::vector<std::shared_ptr<const Variant>> variants_;
+};
+
+std::vector<Kernel> kernelsIn(std::string_view bytes, std::string_view origin) {
+  Artifact artifact = decodeArtifact(bytes, origin);
+  const auto runtime = std::make_shared<Runtime>(Settings::fromEnvironment());
+  std::vector<Kernel> kernels;
+  kernels.reserve(artifact.kernels.size());
+  for (CompiledKernel &kernel : artifact.kernels)
+    kernels.push_back(makeKernel(runtime, std::make_shared<BundledKernel>(std::move(kernel))));
+  return kernels;
+}
+
+} // namespace
+
+Result<Bundle> Bundle::load(const std::string &path) {
+  constexpr uint64_t maxBytes = uint64_t{1} << 30;
+  return guarded([&] { return Bundle(kernelsIn(readFile(path, maxBytes), path)); });
+}
+
+Result<Bundle> Bundle::fromBytes(std::string_view bytes) {
+  return guarded([&] { return Bundle(kernelsIn(bytes, "<bundle>")); });
+}
+
+Result<Kernel> Bundle::kernel(std::string_view name) const {
+  return guarded([&] {
+    std::vector<std::string_view> names;
+    for (const Kernel &kernel : kernels()) {
+      if (kernel.name() == name || (name.empty() && kernels().size() == 1))
+        return kernel;
+      names.push_back(kernel.name());
+    }
+    if (name.empty())
+      fail(ErrorKind::Argument, "name one of the bundle's kernels: {}", joined(names, ", "));
+    fail(ErrorKind::Argument, "the bundle has no kernel '{}'; its kernels are {}", name,
+         joined(names, ", "));
+  });
+}
+
+} // namespace treadle

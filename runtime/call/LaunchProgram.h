@@ -1,0 +1,46 @@
+#pragma once
+
+#include "runtime/plan/Program.h"
+
+namespace treadle {
+
+/// The most bytes of kernel parameters that every driver takes.
+inline constexpr size_t maxParameterBytes = 4096;
+
+/// Where each of a launch's arguments lies in LaunchCall::parameters, and last, where they end.
+std::vector<uint32_t> parameterOffsets(const Launch &launch);
+
+/// A Plan with its formulas parsed. Throws through invalidPlan() if it is not well formed.
+struct LaunchProgram {
+  struct Scalar {
+    LaunchArgument::Type type;
+    uint32_t offset;
+    Slot value;
+    const Formula *formula;
+  };
+  struct Map {
+    const TensorMapRecipe *recipe;
+    uint32_t offset;
+    Slot address;
+    std::vector<Slot> extents;
+    std::vector<Slot> strides;
+  };
+  struct Entry {
+    Slot blocks;
+    uint32_t parameterBytes;
+    std::vector<Scalar> scalars;
+    std::vector<Map> maps;
+  };
+
+  /// Both must outlive it.
+  LaunchProgram(const Interface &interface, const Plan &plan);
+
+  /// Apart from the rest, which needs the addresses of the memory whose sizes this gives.
+  Program sizes;
+  Slot workspaceBytes;
+  Slot counterBytes;
+  Program values;
+  std::vector<Entry> entries;
+};
+
+} // namespace treadle

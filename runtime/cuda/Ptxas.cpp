@@ -1,0 +1,104 @@
+#include "runtime/Fail.h"
+#include "runtime/cuda/Tools.h"
+#include "runtime/support/Files.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <filesystem>
+
+namespace treadle {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t maxOutputBytes = uint64_t{256} << 20;
+
+class TemporaryFolder {
+public:
+  TemporaryFolder() {
+    std::error_code error;
+    path_ = fs::temp_directory_path(error) / "treadle-XXXXXX";
+    if (error || !mkdtemp(path_.data()))
+      fail(ErrorKind::Unsupported, "ptxas needs a temporary folder, and none can be made");
+  }
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+  TemporaryFolder(const TemporaryFolder &) = delete;
+  TemporaryFolder &operator=(const TemporaryFolder &) = delete;
+
+  std::string operator/(std::string_view name) const { return fs::path(path_) / name; }
+
+private:
+  std::string path_;
+};
+
+/// Returns what the command printed. Throws, with that text, if it fails.
+std::string runCommand(std::vector<std::string> command, const std::string &logPath) {
+  std::vector<char *> words;
+  words.reserve(command.size() + 1);
+  for (std::string &word : command)
+    words.push_back(word.data());
+  words.push_back(nullptr);
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, logPath.c_str(),
+                                   O_WRONLY | O_CREAT | O_TRUNC, S_IRUSR | S_IWUSR);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int code = posix_spawn(&child, words.front(), &actions, nullptr, words.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (code != 0)
+    fail(ErrorKind::Unsupported, "cannot run {}: {}", command.front(),
+         std::generic_category().message(code));
+
+  // If the host program ignores SIGCHLD this still waits, but leaves the status 0. A failure then
+  // shows as a missing output file.
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  std::string log = readFile(logPath, maxOutputBytes);
+  if (status != 0)
+    fail(ErrorKind::Unsupported, "{} failed:\n{}", command.front(), log);
+  return log;
+}
+
+/// "13.0.88" from "Cuda compilation tools, release 13.0, V13.0.88".
+std::string versionIn(std::string_view banner) {
+  constexpr std::string_view before = ", V";
+  const size_t place = banner.find(before);
+  if (place == std::string_view::npos)
+    return "";
+  banner.remove_prefix(place + before.size());
+  return std::string(banner.substr(0, banner.find('\n')));
+}
+
+} // namespace
+
+Assembly runPtxas(const std::string &program, int newestMajor, const std::string &ptx,
+                  const std::string &architecture) {
+  const TemporaryFolder folder;
+  const std::string version = versionIn(runCommand({program, "--version"}, folder / "log"));
+  int major = 0;
+  std::from_chars(version.data(), version.data() + version.size(), major);
+  if (major < 12 || major > newestMajor)
+    fail(ErrorKind::Unsupported,
+         "{} is version '{}', which is older than CUDA 12 or newer than "
+         "the driver",
+         program, version);
+  const std::string input = folder / "kernel.ptx";
+  const std::string output = folder / "kernel.cubin";
+  replaceFile(input, ptx);
+  std::string log =
+      runCommand({program, "-v", "-arch=" + architecture, input, "-o", output}, folder / "log");
+  return {readFile(output, maxOutputBytes), std::move(log), "ptxas " + version};
+}
+
+} // namespace treadle
