@@ -55,12 +55,13 @@ make_environment() {
 find_cuda() {
   cuda=${CUDA_HOME:-/usr/local/cuda}
   [[ -f $cuda/include/cuda.h && -x $cuda/bin/ptxas ]] && return
-  cuda=$PWD/build/cuda/nvidia/cu13
-  [[ -f build/cuda/complete ]] && return
+  cuda=$PWD/build/cuda # Treadle looks for one beside its library's folder.
+  [[ -d $cuda ]] && return
   echo "There is no CUDA toolkit. Installing NVIDIA's packages in build/cuda."
-  pip_install --upgrade --no-deps --target build/cuda \
+  pip_install --upgrade --no-deps --target build/cuda-packages \
     nvidia-{cuda-runtime,cuda-crt,cuda-nvcc,cuda-nvrtc,nvjitlink}=='13.0.*'
-  touch build/cuda/complete
+  mv build/cuda-packages/nvidia/cu13 "$cuda"
+  rm -r build/cuda-packages
 }
 
 build() {

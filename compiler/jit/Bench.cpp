@@ -43,7 +43,7 @@ Measurement Bench::measure(const Kernel &kernel) const {
           options.stream = stream;
           kernel.call(onDevice_.arguments(), options).value();
         },
-        runs);
+        runs, [&](void *stream) { gpu_.clear(flush_.get(), flushBytes, stream); });
     std::ranges::sort(times);
     return times;
   };

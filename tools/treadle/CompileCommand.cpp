@@ -57,6 +57,7 @@ std::vector<OutputFile> emitC(const Job &job) {
   if (source.extension() != ".c")
     fail(ErrorKind::Argument, "--emit c needs -o NAME.c, and also writes NAME.h");
   const std::string header = std::filesystem::path(source).replace_extension(".h");
+  cPrefixOf(source.stem()); // Refuses a bad name before the long part.
   CFiles files = generateC(compileEverything(job), source.stem().string());
   return {{header, std::move(files.header)}, {source, std::move(files.source)}};
 }

@@ -10,8 +10,10 @@ struct CFiles {
   std::string source;
 };
 
-/// Function names start with `stem`, the files' name less its suffix. Throws an Error unless that
-/// can be part of a C name and of an #include.
+/// What the functions' names start with, given the files' name less its suffix. Throws an Error
+/// unless `stem` can be part of a C name and of an #include.
+std::string cPrefixOf(const std::string &stem);
+
 CFiles generateC(const Artifact &artifact, const std::string &stem);
 
 } // namespace treadle::cli
