@@ -1,0 +1,102 @@
+#ifndef TREADLE_TILE_MEMORY_OPS
+#define TREADLE_TILE_MEMORY_OPS
+
+include "dialect/tile/TileBase.td"
+
+def Tile_AllocOp : Tile_CheckedOp<"alloc", [Pure]> {
+  let summary = "The first of `slots` equal tiles, at a byte offset in the block's shared memory";
+  let arguments = (ins I32Attr:$offset, I32Attr:$slots);
+  let results = (outs Tile_Shared:$result);
+}
+
+def Tile_ViewOp : Tile_CheckedOp<"view", [Pure]> {
+  let summary = "Part of a shared tile, or of a later slot";
+  let description = [{
+    `column` is the start of a panel. For a matrix product, `row` is a multiple of 8.
+  }];
+  let arguments = (ins Tile_Shared:$source, I32:$slot, I32:$row, I32:$column);
+  let results = (outs Tile_Shared:$result);
+}
+
+def Tile_LoadOp : Tile_CheckedOp<"load"> {
+  let summary = "Reads a shared tile into registers";
+  let arguments = (ins Tile_Shared:$source);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_StoreOp : Tile_CheckedOp<"store"> {
+  let summary = "Writes registers to a shared tile";
+  let arguments = (ins Tile_Regs:$value, Tile_Shared:$target);
+}
+
+def Tile_ReadOp : Tile_CheckedOp<"read", [Pure]> {
+  let summary = "A scalar from global memory that no launch of this call writes, or 0 if not valid";
+  let arguments = (ins I64:$address, I1:$valid, TypeAttr:$stored);
+  let results = (outs Tile_Scalar:$result);
+}
+
+def Tile_GatherOp : Tile_CheckedOp<"gather"> {
+  let summary = "Reads rows from global memory";
+  let description = [{
+    `addresses` and `valid` have one column. Rows that are not valid, and columns from `width` on,
+    are not read and give 0.
+
+    `step` is the distance between columns in bytes. Without it rows are contiguous and are moved
+    in whole pieces of up to 16 bytes, to which the addresses and `width` must be aligned.
+  }];
+  let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Optional<I64>:$step,
+                       I32Attr:$width);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_ScatterOp : Tile_CheckedOp<"scatter"> {
+  let summary = "Writes rows to global memory";
+  let description = [{
+    The reverse of `tile.gather`. Contiguous rows of a fragment are aligned to 16 bytes.
+  }];
+  let arguments = (ins Tile_Regs:$value, Tile_Regs:$addresses, Tile_Regs:$valid,
+                       Optional<I64>:$step, I32Attr:$width);
+}
+
+def Tile_CopyRowsOp : Tile_CheckedOp<"copy_rows"> {
+  let summary = "Starts to copy rows from global to shared memory, by cp.async";
+  let description = [{
+    As `tile.gather` of contiguous rows with 8 lanes and 16-byte pieces, then `tile.store`. It
+    fills whole panels.
+  }];
+  let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Tile_Shared:$target,
+                       I32Attr:$width);
+}
+
+def Tile_CopyCommitOp : Tile_Op<"copy_commit"> {
+  let summary = "Closes a group of this thread's `tile.copy_rows`";
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_CopyWaitOp : Tile_Op<"copy_wait"> {
+  let summary = "Waits until at most `pending` of this thread's groups are still running";
+  let arguments = (ins I32Attr:$pending);
+  let assemblyFormat = "$pending attr-dict";
+}
+
+def Tile_CopyBoxOp : Tile_CheckedOp<"copy_box"> {
+  let summary = "A warp starts to copy one TMA box for each panel of `target`";
+  let description = [{
+    `coordinates` are those of every axis but the innermost. The bytes count toward the ring's
+    `tile.commit` of the same step. `readOnce` asks L2 to evict the data first.
+  }];
+  let arguments = (ins Tile_TensorMap:$map, Tile_Shared:$target, Tile_Ring:$ring, I32:$step,
+                       Variadic<I32>:$coordinates, UnitAttr:$readOnce);
+}
+
+def Tile_CountOp : Tile_Op<"count"> {
+  let summary = "A warp adds one to a counter in global memory, and gets its old value";
+  let description = [{
+    The counter returns to 0 on reaching `period`, ready for the next launch. With `ordered`, the
+    warp sees all that was written by the warps that counted before it.
+  }];
+  let arguments = (ins I64:$address, I32:$period, UnitAttr:$ordered);
+  let results = (outs I32:$result);
+}
+
+#endif

@@ -1,0 +1,100 @@
+#ifndef TREADLE_TILE_REGISTER_OPS
+#define TREADLE_TILE_REGISTER_OPS
+
+include "dialect/tile/TileBase.td"
+
+def Tile_SplatOp : Tile_CheckedOp<"splat", [Pure]> {
+  let summary = "A tile filled with one scalar";
+  let arguments = (ins Tile_Scalar:$value);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_IotaOp : Tile_CheckedOp<"iota", [Pure]> {
+  let summary = "`start`, `start + 1`, ... along the only axis of a row or a column";
+  let arguments = (ins I32:$start);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_MapOp : Tile_CheckedOp<"map", [RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "A scalar function of corresponding elements";
+  let description = [{
+    Inputs with one row or one column are broadcast. The body has an argument for each input, may
+    use scalars from outside, and has no control flow. Each of its ops runs once for the tile, for
+    each row, for each column or for each element, according to what it depends on.
+  }];
+  let arguments = (ins Variadic<Tile_Regs>:$inputs);
+  let results = (outs Tile_Regs:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$inputs attr-dict `:` functional-type($inputs, $result) $bodyRegion";
+}
+
+def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, HasParent<"MapOp">]> {
+  let summary = "The element that a map gives";
+  let arguments = (ins Tile_Scalar:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+def Tile_Reduction : I32Enum<"Reduction", "how elements are combined", [
+  I32EnumCase<"Sum", 0, "sum">, I32EnumCase<"Max", 1, "max">
+]> {
+  let cppNamespace = "::treadle::tile";
+}
+def Tile_ReductionAttr : EnumAttr<Tile_Dialect, Tile_Reduction, "reduction">;
+
+def Tile_ReduceOp : Tile_CheckedOp<"reduce"> {
+  let summary = "Combines the columns of each row of an f32 tile";
+  let description = [{
+    A result with one column for each lane combines only what a thread holds, and needs no
+    shuffles. A result with one column combines the whole row. `max` ignores NaN.
+  }];
+  let arguments = (ins Tile_ReductionAttr:$kind, Tile_Regs:$input);
+  let results = (outs Tile_Regs:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` functional-type($input, $result)";
+}
+
+def Tile_AnyOp : Tile_CheckedOp<"any"> {
+  let summary = "Whether any element of a warp's boolean tile is true";
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs I1:$result);
+}
+
+def Tile_ConvertOp : Tile_CheckedOp<"convert", [Pure]> {
+  let summary = "Converts between f32 and a 16-bit or 8-bit type";
+  let description = [{
+    Narrowing rounds to nearest, ties to even, and saturates to an 8-bit type. Narrow tiles are
+    packed in registers, so they can be converted, multiplied and moved, but not mapped.
+  }];
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs Tile_Regs:$result);
+}
+
+class Tile_ProductOp<string mnemonic> : Tile_CheckedOp<mnemonic> {
+  let arguments = (ins AnyTypeOf<[Tile_Regs, Tile_Shared]>:$a, Tile_Shared:$b,
+                       Optional<Tile_Regs>:$addend, UnitAttr:$transposeB);
+}
+
+def Tile_MmaOp : Tile_ProductOp<"mma"> {
+  let summary = "A warp's matrix product, `a * b + addend`";
+  let description = [{
+    `b` may have 8 bits, and is then converted to the type of `a` as it is read. A thread reads
+    four neighbouring bytes of it, so the tile that shares its column axis has a run of 4: `a` with
+    `transposeB`, and the result without.
+  }];
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_MmaAsyncOp : Tile_ProductOp<"mma_async"> {
+  let summary = "Starts a warpgroup's matrix product, `a * b + addend`";
+  let description = [{
+    A shared `a` has the warpgroup's 64 rows. Tiles in registers have each warp's 16.
+  }];
+  let results = (outs Tile_Pending:$result);
+}
+
+def Tile_MmaWaitOp : Tile_CheckedOp<"mma_wait"> {
+  let summary = "Waits for a product, and for those started before it";
+  let arguments = (ins Tile_Pending:$pending);
+  let results = (outs Tile_Regs:$result);
+}
+
+#endif

@@ -1,0 +1,5 @@
+include "dialect/tile/TileBase.td"
+include "dialect/tile/KernelOps.td"
+include "dialect/tile/RegisterOps.td"
+include "dialect/tile/MemoryOps.td"
+include "dialect/tile/SyncOps.td"

@@ -1,0 +1,249 @@
+#include "dialect/tile/Tile.h"
+
+using namespace mlir;
+
+namespace treadle::tile {
+namespace {
+
+LogicalResult require(Operation *op, bool holds, const char *message) {
+  return holds ? success() : op->emitOpError(message);
+}
+
+LogicalResult verifyPlacement(Operation *op, int64_t offset, int64_t bytes, int alignment) {
+  auto kernel = op->getParentOfType<KernelOp>();
+  if (offset % alignment != 0)
+    return op->emitOpError("needs an offset that is a multiple of ") << alignment;
+  return require(op, kernel && offset + bytes <= kernel.getSharedBytes(),
+                 "must lie within its kernel's shared memory");
+}
+
+/// Registers may be wider than the shared tile, up to the end of its last panel.
+LogicalResult verifyTransfer(Operation *op, RegsType regs, SharedType shared) {
+  return require(op,
+                 regs.getElement() == shared.getElement() && regs.getRows() == shared.getRows() &&
+                     regs.getColumns() >= shared.getColumns() &&
+                     regs.getColumns() * bytesOf(regs.getElement()) <=
+                         shared.panels() * panelWidthBytes,
+                 "needs tiles of the same element type and shape");
+}
+
+LogicalResult verifyRows(Operation *op, RegsType tile, RegsType addresses, RegsType valid,
+                         bool strided, int width) {
+  const RegsType column = tile.withColumns(1, 1);
+  if (addresses != column.withElement(IntegerType::get(op->getContext(), 64)) ||
+      valid != column.withElement(IntegerType::get(op->getContext(), 1)))
+    return op->emitOpError("needs one i64 address and one i1 for each row");
+  const int bytes = bytesOf(tile.getElement());
+  const int chunk = strided ? bytes : std::min(16, tile.getRun() * bytes);
+  return require(op, width <= tile.getColumns() && width * bytes % chunk == 0,
+                 "needs a width of whole pieces within the tile");
+}
+
+/// `warps` is the number of warps that share the rows of a shared `a`.
+template <typename Op>
+LogicalResult verifyProduct(Op op, RegsType result, int warps) {
+  const SharedType b = op.getB().getType();
+  const auto aRegs = dyn_cast<RegsType>(op.getA().getType());
+  const auto aShared = dyn_cast<SharedType>(op.getA().getType());
+  const Type element = aRegs ? aRegs.getElement() : aShared.getElement();
+  const bool narrow = warps == 1 && bytesOf(b.getElement()) == 1;
+  if (!(element.isF16() || element.isBF16()) || !result.getElement().isF32() ||
+      (b.getElement() != element && !narrow))
+    return op.emitOpError("multiplies f16 or bf16 into f32");
+
+  const bool transposed = op.getTransposeB();
+  const int depth = transposed ? b.getColumns() : b.getRows();
+  const int rows = aRegs ? aRegs.getRows() * warps : aShared.getRows();
+  if (rows != result.getRows() * warps || result.getRows() % 16 != 0 ||
+      (warps > 1 && result.getRows() != 16) || depth % 16 != 0 || result.getColumns() % 16 != 0 ||
+      depth != (aRegs ? aRegs.getColumns() : aShared.getColumns()) ||
+      result.getColumns() != (transposed ? b.getRows() : b.getColumns()) ||
+      (op.getAddend() && op.getAddend().getType() != result))
+    return op.emitOpError("needs matching shapes in multiples of 16");
+
+  const auto isFragment = [](RegsType tile, bool wide) {
+    return tile.isFragment() && tile.getRun() == (wide ? 4 : 2);
+  };
+  return require(op,
+                 isFragment(result, narrow && !transposed) &&
+                     (!aRegs || isFragment(aRegs, narrow && transposed)),
+                 "needs its registers in the fragment layout");
+}
+
+} // namespace
+
+LogicalResult KernelOp::verify() {
+  return require(*this, getThreads() > 0 && getThreads() <= 1024 && getThreads() % warpSize == 0,
+                 "needs whole warps, and at most 1024 threads");
+}
+
+LogicalResult TensorMapOp::verify() {
+  const size_t rank = getExtents().size();
+  if (rank < 2 || rank > 5 || getStrides().size() != rank - 1 || getBox().size() != rank)
+    return emitOpError("needs 2 to 5 extents and box sizes, and one stride fewer");
+  return require(*this,
+                 getBox().front() * getElementBytes() == panelWidthBytes &&
+                     llvm::all_of(getBox(), [](int size) { return size >= 1 && size <= 256; }),
+                 "needs a box one panel wide, with sides of at most 256");
+}
+
+LogicalResult SetRegistersOp::verify() {
+  return require(*this, getCount() >= 24 && getCount() <= 256 && getCount() % 8 == 0,
+                 "needs a multiple of 8 from 24 to 256");
+}
+
+LogicalResult SplatOp::verify() {
+  return require(*this, getValue().getType() == getType().getElement(),
+                 "needs a scalar of the tile's element type");
+}
+
+LogicalResult IotaOp::verify() {
+  const RegsType type = getType();
+  return require(*this,
+                 type.getElement().isInteger(32) && (type.getRows() == 1 || type.getColumns() == 1),
+                 "gives one row or one column of i32");
+}
+
+LogicalResult MapOp::verify() {
+  if (broadcast(getInputs().getTypes(), getType().getElement()) != getType())
+    return emitOpError("needs inputs that broadcast to its result, in one layout");
+  SmallVector<Type> elements;
+  for (const Type type : getInputs().getTypes())
+    elements.push_back(cast<RegsType>(type).getElement());
+  if (llvm::any_of(elements, isPacked))
+    return emitOpError("cannot take a packed tile; convert it to f32 first");
+  auto yield = getBody()->empty() ? YieldOp() : dyn_cast<YieldOp>(getBody()->back());
+  if (!yield || !llvm::equal(getBody()->getArgumentTypes(), elements) ||
+      yield.getValue().getType() != getType().getElement())
+    return emitOpError("needs a body from its inputs' elements to its result's");
+  const auto isScalar = [](Operation &op) {
+    const auto isNumber = [](Type type) { return type.isIntOrFloat(); };
+    return op.getNumRegions() == 0 && isPure(&op) && llvm::all_of(op.getOperandTypes(), isNumber) &&
+           llvm::all_of(op.getResultTypes(), isNumber);
+  };
+  return require(*this, llvm::all_of(*getBody(), isScalar), "may hold only pure scalar ops");
+}
+
+LogicalResult ReduceOp::verify() {
+  const RegsType input = getInput().getType();
+  return require(*this,
+                 input.getElement().isF32() && input.getColumns() > 1 &&
+                     (getType() == input.withColumns(1, 1) ||
+                      getType() == input.withColumns(input.getLanes(), 1)),
+                 "takes rows of f32 to one column, or to one for each lane");
+}
+
+LogicalResult AnyOp::verify() {
+  const RegsType input = getInput().getType();
+  return require(*this, input.getElement().isInteger(1) && input.getThreads() == warpSize,
+                 "needs one warp's tile of i1");
+}
+
+LogicalResult ConvertOp::verify() {
+  const Type from = getInput().getType().getElement();
+  const Type to = getType().getElement();
+  return require(*this,
+                 getType().withElement(from) == getInput().getType() &&
+                     ((from.isF32() && isPacked(to)) || (isPacked(from) && to.isF32())),
+                 "converts between f32 and a narrower type, in one layout");
+}
+
+LogicalResult MmaOp::verify() { return verifyProduct(*this, getType(), 1); }
+
+LogicalResult MmaAsyncOp::verify() {
+  if (!getResult().hasOneUse() || !isa<MmaWaitOp>(*getResult().user_begin()) ||
+      getResult().user_begin()->getBlock() != (*this)->getBlock())
+    return emitOpError("must be used once, by a tile.mma_wait in the same block");
+  return verifyProduct(*this, getType().getTile(), warpgroupSize / warpSize);
+}
+
+LogicalResult MmaWaitOp::verify() {
+  return require(*this,
+                 getPending().getDefiningOp<MmaAsyncOp>() &&
+                     getPending().getType().getTile() == getType(),
+                 "gives the tile of a tile.mma_async");
+}
+
+LogicalResult AllocOp::verify() {
+  return verifyPlacement(*this, getOffset(), int64_t{getSlots()} * getType().bytes(), 1024);
+}
+
+LogicalResult ViewOp::verify() {
+  const SharedType source = getSource().getType();
+  const SharedType view = getType();
+  return require(*this,
+                 view.getElement() == source.getElement() && view.getRows() <= source.getRows() &&
+                     view.panels() <= source.panels() &&
+                     view.getPanelRows() == source.getPanelRows(),
+                 "must be a part of its source");
+}
+
+LogicalResult LoadOp::verify() { return verifyTransfer(*this, getType(), getSource().getType()); }
+
+LogicalResult StoreOp::verify() {
+  return verifyTransfer(*this, getValue().getType(), getTarget().getType());
+}
+
+LogicalResult ReadOp::verify() {
+  const Type stored = getStored();
+  return require(*this,
+                 stored.isIntOrFloat() &&
+                     (getType() == stored || (bytesOf(stored) < 4 && getType().isF32()) ||
+                      (stored.isInteger() && bytesOf(stored) < 4 && getType().isInteger(32))),
+                 "gives the stored type, or widens a narrow one to 32 bits");
+}
+
+LogicalResult GatherOp::verify() {
+  return verifyRows(*this, getType(), getAddresses().getType(), getValid().getType(),
+                    static_cast<bool>(getStep()), static_cast<int>(getWidth()));
+}
+
+LogicalResult ScatterOp::verify() {
+  return verifyRows(*this, getValue().getType(), getAddresses().getType(), getValid().getType(),
+                    static_cast<bool>(getStep()), static_cast<int>(getWidth()));
+}
+
+LogicalResult CopyRowsOp::verify() {
+  const SharedType target = getTarget().getType();
+  const RegsType addresses = getAddresses().getType();
+  if (addresses.getLanes() != 8 || addresses.getRows() != target.getRows())
+    return emitOpError("needs 8 lanes for each row of its target");
+  const int run = 16 / bytesOf(target.getElement());
+  return verifyRows(
+      *this, addresses.withColumns(target.panels() * 8 * run, run).withElement(target.getElement()),
+      addresses, getValid().getType(), false, static_cast<int>(getWidth()));
+}
+
+LogicalResult CopyBoxOp::verify() {
+  auto map = getMap().getDefiningOp<TensorMapOp>();
+  int rows = 1;
+  if (map)
+    for (const int size : map.getBox().drop_front())
+      rows *= size;
+  return require(*this,
+                 map && map.getBox().size() == getCoordinates().size() + 1 &&
+                     rows == getTarget().getType().getRows(),
+                 "needs a coordinate for each outer axis, and a target as high as the box");
+}
+
+LogicalResult RingOp::verify() {
+  if (getType().getSlots() < 1 || getType().getWords() < 0 || getReaders() < 1)
+    return emitOpError("needs a slot and a reader");
+  return verifyPlacement(*this, getOffset(), getType().bytes(), 16);
+}
+
+LogicalResult CommitOp::verify() {
+  return require(*this, std::ssize(getMessage()) == getRing().getType().getWords(),
+                 "needs as many message words as its ring has");
+}
+
+LogicalResult WaitOp::verify() {
+  return require(*this, std::ssize(getMessage()) == getRing().getType().getWords(),
+                 "gives as many message words as its ring has");
+}
+
+LogicalResult BarrierOp::verify() {
+  return require(*this, getThreads() > 0 && getThreads() % warpSize == 0, "needs whole warps");
+}
+
+} // namespace treadle::tile
