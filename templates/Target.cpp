@@ -9,8 +9,8 @@ namespace treadle {
 const Target &Target::named(std::string_view name) {
   constexpr int kib = 1024;
   static constexpr std::array<Target, 6> targets{{
-      {"sm_80", "sm_80", 70, 163 * kib, 164 * kib, false, false},
-      {"sm_86", "sm_86", 71, 99 * kib, 100 * kib, false, false},
+      {"sm_80", "sm_80", 74, 163 * kib, 164 * kib, false, false},
+      {"sm_86", "sm_86", 74, 99 * kib, 100 * kib, false, false},
       {"sm_89", "sm_89", 81, 99 * kib, 100 * kib, true, false},
       {"sm_90a", "sm_90a", 80, 227 * kib, 228 * kib, true, true},
       {"sm_100", "sm_89", 81, 227 * kib, 228 * kib, true, false},

@@ -1,0 +1,44 @@
+// Inlines a user's scalar region into a kernel.
+#pragma once
+
+#include "dialect/attn/Attn.h"
+#include "templates/KernelBuilder.h"
+
+#include <functional>
+#include <map>
+
+namespace treadle {
+
+/// What the leaves of a region stand for. Each is a scalar or a tile.
+struct Bindings {
+  std::map<attn::Coordinate, Val> coordinates;
+  std::map<attn::Coordinate, std::pair<Val, Val>> ranges;
+  /// attn.dot or attn.weighted_sum.
+  std::optional<Val> subject;
+  std::function<Val(Val channel)> queryElement;
+  /// Whether attn.read_range may scan its table, or must give the whole range of i32.
+  bool scanTables = false;
+};
+
+class Expression {
+public:
+  Expression(KernelBuilder &b, mlir::Region &region) : b_(b), region_(region) {}
+
+  bool empty() const { return region_.empty(); }
+
+  /// Computes here, once for all later evaluations, whatever these bindings are enough for.
+  void hoist(const Bindings &bindings) { evaluateInto(known_, bindings); }
+  std::vector<Val> evaluateAll(const Bindings &bindings) const;
+  /// Of a region with one result, as one map.
+  Val evaluate(const Bindings &bindings) const;
+
+private:
+  using Values = llvm::DenseMap<mlir::Value, Val>;
+  void evaluateInto(Values &values, const Bindings &bindings) const;
+
+  KernelBuilder &b_;
+  mlir::Region &region_;
+  Values known_;
+};
+
+} // namespace treadle

@@ -1,0 +1,232 @@
+#include "templates/KernelBuilder.h"
+
+using namespace mlir;
+using namespace treadle::tile;
+
+namespace treadle {
+namespace {
+
+int rowsOf(Val matrix) {
+  return matrix.isTile() ? matrix.regs().getRows() : matrix.shared().getRows();
+}
+
+Value stepOf(const GlobalRows &rows) { return rows.step ? rows.step->value() : Value(); }
+
+} // namespace
+
+KernelBuilder::KernelBuilder(ModuleOp module, StringRef name, int threads, int blocksPerSm,
+                             const Formula &blocks)
+    : tile::Builder(module.getContext()) {
+  ir().setInsertionPointToEnd(module.getBody());
+  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks, "0", "0");
+  ir().createBlock(&kernel_.getBodyRegion());
+}
+
+SmallVector<Value> KernelBuilder::operands(ArrayRef<Val> values) {
+  return llvm::map_to_vector(values, [&](Val value) { return operand(value); });
+}
+
+Val KernelBuilder::param(const Formula &formula, Type type) {
+  if (int number = 0; !StringRef(formula).getAsInteger(10, number))
+    return materialize(number, type);
+  return wrap(create<ParamOp>(type, formula));
+}
+
+Val KernelBuilder::tensorMap(const TensorMapRecipe &recipe) {
+  const auto texts = [&](const std::vector<Formula> &formulas) {
+    return ir().getStrArrayAttr(SmallVector<StringRef>(formulas.begin(), formulas.end()));
+  };
+  return wrap(create<TensorMapOp>(ir().getType<TensorMapType>(), recipe.elementBytes,
+                                  recipe.address, texts(recipe.extents), texts(recipe.strides),
+                                  recipe.box));
+}
+
+Val KernelBuilder::threadId() { return wrap(create<ThreadIdOp>(i32Type())); }
+
+Val KernelBuilder::blockId() { return wrap(create<BlockIdOp>(i32Type())); }
+
+Val KernelBuilder::shuffle(Val value, Val lane) {
+  if (value.constant())
+    return value;
+  return wrap(create<ShuffleOp>(value.type(), value.value(), operand(lane)));
+}
+
+Val KernelBuilder::ballot(Val value) { return wrap(create<BallotOp>(i32Type(), value.value())); }
+
+void KernelBuilder::setRegisters(int count) { create<SetRegistersOp>(count); }
+
+RegsType KernelBuilder::regs(Type element, int rows, int columns, Layout layout) {
+  return ir().getType<RegsType>(element, rows, columns, layout.threads, layout.lanes,
+                                columns == 1 ? 1 : layout.run);
+}
+
+Val KernelBuilder::splat(Val value, int rows, int columns, Layout layout) {
+  return broadcast(value, regs(typeOf(value), rows, columns, layout));
+}
+
+Val KernelBuilder::rowIndices(Val start, int rows, Layout layout) {
+  return wrap(create<IotaOp>(regs(i32Type(), rows, 1, layout), operand(start)));
+}
+
+Val KernelBuilder::columnIndices(Val start, int columns, Layout layout) {
+  return wrap(create<IotaOp>(regs(i32Type(), 1, columns, layout), operand(start)));
+}
+
+Val KernelBuilder::broadcast(Val value, RegsType like) {
+  const RegsType type = like.withElement(typeOf(value));
+  if (!value.isTile())
+    return wrap(create<SplatOp>(type, operand(value)));
+  if (value.regs() == type)
+    return value;
+  return elementwise({value, broadcast(0, like)}, [](ValueRange both) { return both.front(); });
+}
+
+Val KernelBuilder::reduce(Reduction kind, Val input) {
+  return wrap(create<ReduceOp>(input.regs().withColumns(1, 1), kind, input.value()));
+}
+
+Val KernelBuilder::reduceInThread(Reduction kind, Val input) {
+  const RegsType type = input.regs();
+  return wrap(create<ReduceOp>(type.withColumns(type.getLanes(), 1), kind, input.value()));
+}
+
+Val KernelBuilder::any(Val input) {
+  return input.isTile() ? wrap(create<AnyOp>(boolType(), input.value())) : input;
+}
+
+Val KernelBuilder::convert(Val input, Type element) {
+  if (input.element() == element)
+    return input;
+  if (!element.isF32())
+    input = convert(input, f32Type());
+  return wrap(create<ConvertOp>(input.regs().withElement(element), input.value()));
+}
+
+Val KernelBuilder::mmaTransposed(Val a, Val b) {
+  const RegsType type = regs(f32Type(), rowsOf(a), rowsOf(b), fragment);
+  return wrap(create<MmaOp>(type, a.value(), b.value(), Value(), true));
+}
+
+Val KernelBuilder::mma(Val a, Val b, Val addend) {
+  return wrap(create<MmaOp>(addend.type(), a.value(), b.value(), addend.value(), false));
+}
+
+Val KernelBuilder::mmaAsyncTransposed(Val a, Val b) {
+  const auto type = ir().getType<PendingType>(regs(f32Type(), 16, rowsOf(b), fragment));
+  return wrap(create<MmaAsyncOp>(type, a.value(), b.value(), Value(), true));
+}
+
+Val KernelBuilder::mmaAsync(Val a, Val b, Val addend) {
+  const auto type = ir().getType<PendingType>(addend.regs());
+  return wrap(create<MmaAsyncOp>(type, a.value(), b.value(), addend.value(), false));
+}
+
+Val KernelBuilder::mmaWait(Val pending) {
+  return wrap(
+      create<MmaWaitOp>(mlir::cast<PendingType>(pending.type()).getTile(), pending.value()));
+}
+
+int KernelBuilder::reserveShared(int bytes, int alignment) {
+  const int offset = roundUp(sharedEnd_, alignment);
+  sharedEnd_ = offset + bytes;
+  kernel_.setSharedBytes(std::max<uint32_t>(kernel_.getSharedBytes(), sharedEnd_));
+  return offset;
+}
+
+Val KernelBuilder::alloc(Type element, int rows, int columns, int slots) {
+  const auto type = ir().getType<SharedType>(element, rows, columns, rows);
+  return wrap(create<AllocOp>(type, reserveShared(type.bytes() * slots, 1024), slots));
+}
+
+Val KernelBuilder::view(Val source, Val slot, Val row, Val column, int rows, int columns) {
+  const auto type = ir().getType<SharedType>(source.shared().getElement(), rows, columns,
+                                             source.shared().getPanelRows());
+  return wrap(create<ViewOp>(type, source.value(), operand(slot), operand(row), operand(column)));
+}
+
+Val KernelBuilder::slot(Val source, Val index) {
+  return view(source, index, 0, 0, rowsOf(source), source.shared().getColumns());
+}
+
+Val KernelBuilder::viewRows(Val source, Val first, int rows) {
+  return view(source, 0, first, 0, rows, source.shared().getColumns());
+}
+
+Val KernelBuilder::viewColumns(Val source, Val first, int columns) {
+  return view(source, 0, 0, first, rowsOf(source), columns);
+}
+
+Val KernelBuilder::load(Val source, Layout layout) {
+  const SharedType type = source.shared();
+  return wrap(create<LoadOp>(regs(type.getElement(), type.getRows(), type.getColumns(), layout),
+                             source.value()));
+}
+
+void KernelBuilder::store(Val value, Val target) { create<StoreOp>(value.value(), target.value()); }
+
+Val KernelBuilder::read(Val address, Val valid, Type stored, Type result) {
+  return elementwise({address, valid}, [&](ValueRange scalars) -> Value {
+    return create<ReadOp>(result, scalars[0], scalars[1], stored);
+  });
+}
+
+Val KernelBuilder::gather(const GlobalRows &source, RegsType type) {
+  const RegsType column = type.withColumns(1, 1);
+  return wrap(create<GatherOp>(type, broadcast(source.addresses, column).value(),
+                               broadcast(source.valid, column).value(), stepOf(source),
+                               source.width));
+}
+
+void KernelBuilder::scatter(Val value, const GlobalRows &target) {
+  const RegsType column = value.regs().withColumns(1, 1);
+  create<ScatterOp>(value.value(), broadcast(target.addresses, column).value(),
+                    broadcast(target.valid, column).value(), stepOf(target), target.width);
+}
+
+void KernelBuilder::copyRows(const GlobalRows &source, Val target) {
+  create<CopyRowsOp>(broadcast(source.addresses, source.valid.regs()).value(), source.valid.value(),
+                     target.value(), source.width);
+}
+
+void KernelBuilder::copyCommit() { create<CopyCommitOp>(); }
+
+void KernelBuilder::copyWait(int pending) { create<CopyWaitOp>(pending); }
+
+void KernelBuilder::copyBox(Val map, ArrayRef<Val> coordinates, Val target, Val ring, Val step,
+                            bool readOnce) {
+  create<CopyBoxOp>(map.value(), target.value(), ring.value(), operand(step), operands(coordinates),
+                    readOnce);
+}
+
+Val KernelBuilder::count(Val address, Val period, bool ordered) {
+  return wrap(create<CountOp>(i32Type(), address.value(), operand(period), ordered));
+}
+
+Val KernelBuilder::ring(int slots, int words, int readers) {
+  const auto type = ir().getType<RingType>(slots, words);
+  return wrap(create<RingOp>(type, reserveShared(type.bytes(), 16), readers));
+}
+
+void KernelBuilder::acquire(Val ring, Val step) { create<AcquireOp>(ring.value(), operand(step)); }
+
+void KernelBuilder::commit(Val ring, Val step, int bytes, ArrayRef<Val> message) {
+  create<CommitOp>(ring.value(), operand(step), operands(message), bytes);
+}
+
+std::vector<Val> KernelBuilder::wait(Val ring, Val step) {
+  const SmallVector<Type> words(mlir::cast<RingType>(ring.type()).getWords(), i32Type());
+  std::vector<Val> message;
+  for (const Value word : create<WaitOp>(words, ring.value(), operand(step)).getResults())
+    message.push_back(wrap(word));
+  return message;
+}
+
+void KernelBuilder::release(Val ring, Val step, int threads) {
+  create<ReleaseOp>(ring.value(), operand(step), threads);
+}
+
+void KernelBuilder::barrier(Val id, int threads, bool arriveOnly) {
+  create<BarrierOp>(operand(id), threads, arriveOnly);
+}
+
+} // namespace treadle

@@ -1,0 +1,168 @@
+#include "templates/attention/Epilogue.h"
+#include "templates/attention/HopperPipeline.h"
+
+namespace treadle {
+namespace {
+
+constexpr int warpRows = 16;
+constexpr int warpsPerGroup = tile::warpgroupSize / tile::warpSize;
+
+/// The product with V trails the product with K by one block, so that both run on the tensor cores
+/// while other warpgroups do their softmax, and this one's softmax overlaps its own product with V.
+class Consumer {
+public:
+  Consumer(const HopperPipeline &pipeline, Val warp)
+      : p_(pipeline), b_(pipeline.b), problem_(pipeline.problem), schedule_(pipeline.schedule),
+        warp_(warp), group_(warp / warpsPerGroup), tileStep_(b_.i32(0)), step_(b_.i32(0)),
+        block_{b_.i32(0)}, softmax_(b_, warpRows, schedule_.slack) {}
+
+  void run() {
+    if (schedule_.pingPong)
+      b_.when(group_ == schedule_.consumers() - 1, [&] { passTurn(); });
+    std::vector<Val> message = b_.wait(p_.queries, tileStep_);
+    if (schedule_.overlapTiles)
+      b_.when(message[0] >= 0, [&] { runOverlapped(message); });
+    else
+      runSeparately(message);
+  }
+
+private:
+  void runSeparately(std::vector<Val> &message) {
+    b_.loop(
+        {message, tileStep_, step_}, [&] { return message[0] >= 0; },
+        [&] {
+          const QueryTile tile = p_.tileOf(message);
+          startTile(tile, nullptr);
+          remainingBlocks(tile);
+          finishTile(tile);
+          tileStep_ = tileStep_ + 1;
+          message = b_.wait(p_.queries, tileStep_);
+        });
+  }
+
+  void runOverlapped(std::vector<Val> &message) {
+    startTile(p_.tileOf(message), nullptr);
+    std::vector<Val> next = message;
+    b_.loop(
+        {message, next, tileStep_, schedule_.queryInRegisters ? query_ : Variables(), running()},
+        [&] {
+          remainingBlocks(p_.tileOf(message));
+          tileStep_ = tileStep_ + 1;
+          next = b_.wait(p_.queries, tileStep_);
+          return next[0] >= 0;
+        },
+        [&] {
+          const QueryTile finished = p_.tileOf(message);
+          startTile(p_.tileOf(next), &finished);
+          message = next;
+        });
+    finishTile(p_.tileOf(message));
+  }
+
+  /// A tile's first block, beside the last product and the epilogue of the `finished` tile.
+  void startTile(const QueryTile &tile, const QueryTile *finished) {
+    const Scoring scoring(b_, problem_, rowsOf(tile));
+    if (schedule_.queryInRegisters)
+      query_ = b_.load(b_.viewRows(querySlot(), warp_ * warpRows, warpRows), fragment);
+    const Val dots = startScores();
+    const Val sums = finished ? startValues() : Val();
+    passTurn();
+
+    const Softmax earlier = std::exchange(softmax_, Softmax(b_, warpRows, schedule_.slack));
+    const Val weights = softmax_.weigh(finishScores(dots, scoring, true), scoring, true);
+    if (finished)
+      finishValues(sums);
+    weights_ = b_.convert(weights, problem_.operandType);
+    if (finished)
+      write(*finished, earlier);
+    values_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
+    step_ = step_ + 1;
+  }
+
+  void remainingBlocks(const QueryTile &tile) {
+    const Scoring scoring(b_, problem_, rowsOf(tile));
+    b_.loop(
+        running(), [&] { return !block_.isLast(); },
+        [&] {
+          const Val dots = startScores();
+          const Val sums = startValues();
+          passTurn();
+          const Val weights = softmax_.weigh(finishScores(dots, scoring, false), scoring);
+          finishValues(sums);
+          weights_ = b_.convert(weights, problem_.operandType);
+          values_ = softmax_.rescale(values_);
+          step_ = step_ + 1;
+        });
+  }
+
+  void finishTile(const QueryTile &tile) {
+    finishValues(startValues());
+    write(tile, softmax_);
+  }
+
+  Val startScores() {
+    block_.word = b_.wait(p_.keys, step_).front();
+    const int groupRows = warpsPerGroup * warpRows;
+    const Val query = schedule_.queryInRegisters
+                          ? query_
+                          : b_.viewRows(querySlot(), group_ * groupRows, groupRows);
+    takeTurn();
+    return b_.mmaAsyncTransposed(query, b_.slot(p_.k, step_ % schedule_.stages));
+  }
+
+  Val finishScores(Val pending, const Scoring &scoring, bool isFirst) {
+    const Val dots = b_.mmaWait(pending);
+    b_.release(p_.keys, step_, tile::warpgroupSize);
+    b_.when(schedule_.queryInRegisters ? b_.boolean(isFirst) : block_.isLast(),
+            [&] { b_.release(p_.queries, tileStep_, tile::warpgroupSize); });
+    return scoring.scores(dots, block_.index() * schedule_.keys, block_.masked());
+  }
+
+  /// The product of the previous step's weights.
+  Val startValues() {
+    b_.wait(p_.values, step_ - 1);
+    return b_.mmaAsync(weights_, b_.slot(p_.v, (step_ - 1) % schedule_.stages), values_);
+  }
+
+  void finishValues(Val pending) {
+    values_ = b_.mmaWait(pending);
+    b_.release(p_.values, step_ - 1, tile::warpgroupSize);
+  }
+
+  void write(const QueryTile &tile, const Softmax &softmax) {
+    const QueryRows rows = rowsOf(tile);
+    writeResult(b_, problem_, tile, rows, softmax.finish(values_, Scoring(b_, problem_, rows)));
+  }
+
+  /// Each warpgroup has a named barrier, at which the one before it arrives.
+  void takeTurn() {
+    if (schedule_.pingPong)
+      b_.barrier(1 + group_, 2 * tile::warpgroupSize);
+  }
+  void passTurn() {
+    if (schedule_.pingPong)
+      b_.barrier(1 + (group_ + 1) % schedule_.consumers(), 2 * tile::warpgroupSize, true);
+  }
+
+  Val querySlot() { return b_.slot(p_.q, tileStep_ % schedule_.queryBuffers); }
+  QueryRows rowsOf(const QueryTile &tile) {
+    return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));
+  }
+  Variables running() { return {step_, block_.word, weights_, values_, softmax_.variables()}; }
+
+  const HopperPipeline &p_;
+  KernelBuilder &b_;
+  const AttentionProblem &problem_;
+  const HopperSchedule &schedule_;
+  Val warp_, group_;
+  Val tileStep_, step_;
+  KeyBlock block_;
+  Val query_, weights_, values_;
+  Softmax softmax_;
+};
+
+} // namespace
+
+void emitConsumer(const HopperPipeline &pipeline, Val warp) { Consumer(pipeline, warp).run(); }
+
+} // namespace treadle

@@ -1,0 +1,36 @@
+// The Hopper template's roles, and the buffers and rings between them.
+//
+//   scheduler warp --blocks--> K warp --keys----> consumer warpgroups
+//        |                 \-> V warp --values-->
+//        \-------------------------queries------>
+#pragma once
+
+#include "templates/attention/KeyBlocks.h"
+#include "templates/attention/Schedule.h"
+
+namespace treadle {
+
+struct HopperPipeline {
+  HopperPipeline(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &schedule);
+
+  KernelBuilder &b;
+  const AttentionProblem &problem;
+  const HopperSchedule &schedule;
+  Val q, k, v;
+  /// A slot of `queries` carries its tile, one of `keys` its KeyBlock.
+  Val queries, keys, values, blocks;
+
+  /// A tile as a message. The last message has a negative first word.
+  static constexpr int tileWords = 7;
+  static std::vector<Val> messageOf(const QueryTile &tile);
+  QueryTile tileOf(llvm::ArrayRef<Val> message) const;
+};
+
+/// Takes tiles, loads their Q, and tells the K and V warps which blocks to load.
+void emitScheduler(const HopperPipeline &pipeline, int skipTokens);
+void emitKeyLoader(const HopperPipeline &pipeline);
+void emitValueLoader(const HopperPipeline &pipeline);
+/// One warpgroup's 64 rows of every tile. `warp` counts from the first consumer's.
+void emitConsumer(const HopperPipeline &pipeline, Val warp);
+
+} // namespace treadle

@@ -1,0 +1,79 @@
+#include "templates/attention/HopperPipeline.h"
+#include "templates/attention/PrefillTiles.h"
+#include "templates/attention/Templates.h"
+
+#include <fmt/format.h>
+
+namespace treadle {
+namespace {
+
+constexpr int blockSlots = 4;
+constexpr int blockWords = 5;
+/// More than the four rings can take.
+constexpr int ringBytes = 1024;
+
+} // namespace
+
+HopperPipeline::HopperPipeline(KernelBuilder &b, const AttentionProblem &problem,
+                               const HopperSchedule &schedule)
+    : b(b), problem(problem), schedule(schedule),
+      q(b.alloc(problem.operandType, schedule.rows, problem.q.paddedDim(), schedule.queryBuffers)),
+      k(b.alloc(problem.operandType, schedule.keys, problem.k.paddedDim(), schedule.stages)),
+      v(b.alloc(problem.operandType, schedule.keys, problem.v.paddedDim(), schedule.stages)),
+      queries(b.ring(schedule.queryBuffers, tileWords, schedule.consumers())),
+      keys(b.ring(schedule.stages, 1, schedule.consumers())),
+      values(b.ring(schedule.stages, 0, schedule.consumers())),
+      blocks(b.ring(blockSlots, blockWords, 2)) {}
+
+std::vector<Val> HopperPipeline::messageOf(const QueryTile &tile) {
+  const Request &request = tile.request;
+  return {request.index, request.qStart, request.qLen,   request.kvStart,
+          request.kvLen, tile.firstHead, tile.firstToken};
+}
+
+QueryTile HopperPipeline::tileOf(llvm::ArrayRef<Val> message) const {
+  // What is known without the message stays a constant, and takes no register.
+  const Val zero = b.i32(0);
+  return {{message[0], problem.q.isRagged() ? message[1] : zero,
+           problem.q.isRagged() ? message[2] : b.param32(problem.q.rowCount()),
+           problem.k.isRagged() ? message[3] : zero, message[4]},
+          message[5],
+          message[6],
+          zero,
+          schedule.pack};
+}
+
+int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule) {
+  return schedule.queryBuffers * sharedBytesOf(schedule.rows, problem.q.dim, 2) +
+         schedule.stages * (sharedBytesOf(schedule.keys, problem.k.dim, 2) +
+                            sharedBytesOf(schedule.keys, problem.v.dim, 2)) +
+         ringBytes;
+}
+
+void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
+                       const HopperSchedule &schedule, int skipTokens) {
+  constexpr int producerWarps = tile::warpgroupSize / tile::warpSize;
+  const int consumers = schedule.consumers();
+  KernelBuilder b(
+      module, problem.op.getName().str() + "_prefill", (1 + consumers) * tile::warpgroupSize, 1,
+      fmt::format("min($sms, {})", PrefillTiles::mostTiles(problem, schedule.rows, schedule)));
+  b.kernel().setCounterBytes("4");
+  const HopperPipeline pipeline(b, problem, schedule);
+  b.syncBlock();
+
+  const Val warp = b.warp();
+  b.when(
+      warp < producerWarps,
+      [&] {
+        b.setRegisters(consumers == 2 ? 40 : 32);
+        b.when(warp == 0, [&] { emitScheduler(pipeline, skipTokens); });
+        b.when(warp == 1, [&] { emitKeyLoader(pipeline); });
+        b.when(warp == 2, [&] { emitValueLoader(pipeline); });
+      },
+      [&] {
+        b.setRegisters(consumers == 2 ? 232 : 160);
+        emitConsumer(pipeline, warp - producerWarps);
+      });
+}
+
+} // namespace treadle

@@ -1,0 +1,76 @@
+#include "templates/attention/PrefillTiles.h"
+
+#include <fmt/format.h>
+
+namespace treadle {
+
+PrefillTiles::PrefillTiles(KernelBuilder &b, const AttentionProblem &problem, int rows,
+                           const TileOrder &order, int skipTokens)
+    : b_(b), problem_(problem), order_(order), tokens_(rows / order.pack) {
+  if (!problem.q.isRagged()) {
+    count_ = b.param32(mostTiles(problem, rows, order));
+    return;
+  }
+  const int packs = problem.q.heads / order.pack;
+  count_ = line_
+               .emplace(b, problem, b.i32Type(),
+                        [=, tokens = tokens_](const Request &request) {
+                          return select(request.qLen > skipTokens,
+                                        ceilDiv(request.qLen, tokens) * packs, 0);
+                        })
+               .total();
+}
+
+Formula PrefillTiles::mostTiles(const AttentionProblem &problem, int rows, const TileOrder &order) {
+  const int tokens = rows / order.pack;
+  const int packs = problem.q.heads / order.pack;
+  if (problem.q.isRagged())
+    return fmt::format("min(q.shape[0] / {} + {}, q.shape[0]) * {}", tokens, problem.batch(),
+                       packs);
+  return fmt::format("q.shape[0] * cdiv(q.shape[1], {}) * {}", tokens, packs);
+}
+
+QueryTile PrefillTiles::at(Val number) {
+  // A column is the tiles of one pack of heads. Dense requests are alike, so a section may span
+  // several; a ragged request has its own sections.
+  const int packs = problem_.q.heads / order_.pack;
+  const int keyBytes =
+      problem_.k.dim * problem_.k.elementBytes() + problem_.v.dim * problem_.v.elementBytes();
+  const int cachedKeys = (order_.cacheMegabytes << 20) / keyBytes;
+  const int packsPerKvHead = problem_.groupSize() / order_.pack;
+  Request request;
+  Val columns;
+  Val height;
+  Val sectionColumns;
+  if (line_) {
+    const WorkLine::Place place = line_->find(number);
+    request = Request::load(b_, problem_, place.request);
+    number = place.offset;
+    columns = b_.i32(packs);
+    height = ceilDiv(request.qLen, tokens_);
+    sectionColumns = clamp(cachedKeys / (request.kvLen + 1), 1, problem_.k.heads) * packsPerKvHead;
+  } else {
+    const Formula keys = problem_.k.isPaged()    ? "k.shape[1] * page_table.shape[1]"
+                         : problem_.k.isRagged() ? "k.shape[0] / q.shape[0]"
+                                                 : "k.shape[1]";
+    const Formula kvHeads = fmt::format("q.shape[0] * {}", problem_.k.heads);
+    const Formula sections =
+        fmt::format("cdiv({}, max({} / max({}, 1), 1))", kvHeads, cachedKeys, keys);
+    columns = b_.param32(fmt::format("q.shape[0] * {}", packs));
+    height = b_.param32(fmt::format("cdiv(q.shape[1], {})", tokens_));
+    sectionColumns =
+        b_.param32(fmt::format("cdiv({}, {}) * {}", kvHeads, sections, packsPerKvHead));
+  }
+
+  const Val firstColumn = number / (sectionColumns * height) * sectionColumns;
+  const Val width = min(sectionColumns, columns - firstColumn);
+  const Val offset = number - firstColumn * height;
+  const Val fromLast = offset / width;
+  const Val column = firstColumn + offset - fromLast * width;
+  if (!line_)
+    request = Request::load(b_, problem_, column / packs);
+  return {request, column % packs * order_.pack, (height - 1 - fromLast) * tokens_, b_.i32(0),
+          order_.pack};
+}
+
+} // namespace treadle

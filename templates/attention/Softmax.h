@@ -1,0 +1,63 @@
+// From dot products to weights, a block of keys at a time.
+#pragma once
+
+#include "templates/attention/KeyBlocks.h"
+
+namespace treadle {
+
+/// The spec's `score`, `scale` and `keep` for some rows. Constructing it computes their terms that
+/// do not depend on the key.
+class Scoring {
+public:
+  Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows);
+
+  /// Scores in units of `unit()`, and -inf where hidden.
+  Val scores(Val dots, Val firstKey, Val masked) const;
+  /// Positive. A score times this is a logit in base 2.
+  Val unit() const { return unit_; }
+
+private:
+  KernelBuilder &b_;
+  Bindings bindings_;
+  Expression score_;
+  Expression keep_;
+  Val unit_;
+  Val isNegated_;
+  Val anyNegated_;
+};
+
+/// Attention over some of the keys. The weights are exp(logit - top), and `sum` is their sum.
+struct Partial {
+  Val values, top, sum;
+
+  Variables variables() { return {values, top, sum}; }
+};
+
+/// Attention over the keys of all `parts`.
+Partial merge(KernelBuilder &b, llvm::ArrayRef<Partial> parts);
+
+/// The running state of an online softmax over the rows of a fragment.
+class Softmax {
+public:
+  Softmax(KernelBuilder &b, int rows, int slack);
+
+  /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
+  Val weigh(Val scores, const Scoring &scoring, bool isFirst = false);
+  /// Brings earlier weighted sums to the scale of the latest weights.
+  Val rescale(Val values) const;
+  Partial finish(Val values, const Scoring &scoring) const;
+  Variables variables() { return {top_, limit_, offset_, sum_}; }
+
+private:
+  void raiseTop(Val &scores, Val threadTop, Val unit);
+
+  KernelBuilder *b_;
+  int slack_;
+  /// The score that has weight 1; the score above which it is raised; -top * unit, or 0.
+  Val top_, limit_, offset_;
+  /// One for each lane: lanes are added up only at the end.
+  Val sum_;
+  Val raised_, factor_;
+};
+
+} // namespace treadle

@@ -1,0 +1,29 @@
+// The attention templates. Each adds one tile.kernel to a module.
+#pragma once
+
+#include "templates/attention/Problem.h"
+#include "templates/attention/Schedule.h"
+
+namespace treadle {
+
+/// Ragged requests with at most `skipTokens` query tokens are left to the decode template.
+void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
+                       const HopperSchedule &schedule, int skipTokens);
+void emitPortablePrefill(mlir::ModuleOp module, const AttentionProblem &problem,
+                         const PortableSchedule &schedule, int skipTokens);
+/// Takes the requests with at most `mostTokens` query tokens.
+void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
+                const DecodeSchedule &schedule, int mostTokens);
+
+/// The shared memory of a block of each template.
+int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule);
+int sharedBytes(const AttentionProblem &problem, const WarpTiling &schedule);
+int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule);
+
+/// The rows of one TMA box of K or V. A box must not cross a page.
+int boxRows(const AttentionProblem &problem, int keys);
+
+/// The channels of V that one warp accumulates.
+int channelsPerWarp(const AttentionProblem &problem, const WarpTiling &schedule);
+
+} // namespace treadle

@@ -1,0 +1,39 @@
+// Attention by cp.async and mma.sync: the inner loop of the portable and decode templates.
+#pragma once
+
+#include "templates/attention/Schedule.h"
+#include "templates/attention/Softmax.h"
+
+namespace treadle {
+
+class WarpAttention {
+public:
+  WarpAttention(KernelBuilder &b, const AttentionProblem &problem, const WarpTiling &schedule);
+
+  /// This warp's share of the tile's rows, of each block's keys and of V's channels.
+  Val firstRow() const { return firstRow_; }
+  Val keyWarp() const { return keyWarp_; }
+  Val firstChannel() const { return firstChannel_; }
+  QueryRows rowsOf(const QueryTile &tile);
+
+  /// That share of the attention over the blocks of `walk`. Afterwards shared memory is free.
+  Partial attend(const QueryTile &tile, KeyBlockWalk &walk);
+
+private:
+  void loadQuery(const QueryTile &tile);
+  void computeQuery(const QueryTile &tile);
+  /// Looks up where a block lies, and gives what then copies it to a slot.
+  std::function<void(Val)> prepareKeys(const QueryTile &tile, KeyBlock block);
+  Layout copyLayout(Val target);
+  void forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass);
+  void asTeam(Layout layout, KernelBuilder::Body body);
+
+  KernelBuilder &b_;
+  const AttentionProblem &problem_;
+  const WarpTiling &schedule_;
+  int warpRows_;
+  Val q_, k_, v_;
+  Val firstRow_, keyWarp_, firstChannel_;
+};
+
+} // namespace treadle
