@@ -9,7 +9,7 @@ foreach(component runtime dialect template compiler)
 endforeach()
 target_link_libraries(treadle_internals INTERFACE
   MLIRArithDialect MLIRMathDialect MLIRSCFDialect MLIRNVVMDialect MLIRParser MLIRPass MLIRTransforms
-  MLIRArithTransforms MLIRArithToLLVM MLIRControlFlowToLLVM MLIRSCFToControlFlow
+  MLIRArithTransforms MLIRArithToLLVM MLIRMathToLLVM MLIRControlFlowToLLVM MLIRSCFToControlFlow
   MLIRReconcileUnrealizedCasts MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation
   MLIRNVVMToLLVMIRTranslation)
 

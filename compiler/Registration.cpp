@@ -1,15 +1,19 @@
 #include "compiler/Registration.h"
 
+#include "compiler/lowering/AttnToTile.h"
+#include "compiler/lowering/Emitter.h"
+#include "compiler/lowering/Passes.h"
 #include "compiler/passes/Passes.h"
 #include "dialect/attn/Attn.h"
 
-#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
 
 namespace treadle {
 
 void registerDialects(mlir::DialectRegistry &registry) {
-  registry.insert<attn::AttnDialect, mlir::scf::SCFDialect>();
+  registry.insert<attn::AttnDialect, tile::TileDialect>();
+  lowering::addLlvmDialects(registry);
 }
 
 void registerPasses() {
@@ -17,6 +21,10 @@ void registerPasses() {
   mlir::registerCSEPass();
   mlir::registerPass(createDeriveBoundsPass);
   mlir::registerPass(createFactorScorePass);
+  mlir::registerPass([] { return createAttnToTilePass({}); });
+  mlir::registerPass([] { return createTileToNvvmPass(Target::named("sm_90a")); });
+  const mlir::PassPipelineRegistration<> scalars(
+      "scalars-to-llvm", "Lower what tile-to-nvvm leaves", addScalarsToLlvmPasses);
 }
 
 } // namespace treadle

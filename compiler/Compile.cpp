@@ -1,0 +1,124 @@
+#include "compiler/Compile.h"
+
+#include "compiler/Registration.h"
+#include "compiler/lowering/AttnToTile.h"
+#include "compiler/lowering/EmitPtx.h"
+#include "compiler/lowering/LaunchPlan.h"
+#include "compiler/lowering/Passes.h"
+#include "compiler/passes/Passes.h"
+#include "runtime/Fail.h"
+
+#include "mlir/IR/Verifier.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace treadle {
+namespace {
+
+CompileRequest withUsualTraits(const Spec &spec, CompileRequest request) {
+  for (const Trait &trait : spec.interface().traits)
+    if (!trait.usual.empty())
+      request.traits.try_emplace(trait.name, trait.usual.front());
+  return request;
+}
+
+mlir::Operation *kernelOf(const Spec &spec) { return &spec.module().getBody()->front(); }
+
+/// A spec's module on its way through the stages, in a context of its own.
+class Pipeline {
+public:
+  Pipeline(const Spec &spec, const CompileRequest &request) : request_(request) {
+    mlir::DialectRegistry registry;
+    registerDialects(registry);
+    registerLlvmTranslation(registry);
+    context_.appendDialectRegistry(registry);
+    context_.printOpOnDiagnostic(false);
+    context_.getDiagEngine().registerHandler(
+        [&](mlir::Diagnostic &diagnostic) { diagnostics_ += diagnostic.str() + "\n"; });
+    module_ = mlir::parseSourceString<mlir::ModuleOp>(spec.text(), &context_);
+    check(static_cast<bool>(module_));
+  }
+
+  mlir::ModuleOp module() { return *module_; }
+
+  void run(llvm::function_ref<void(mlir::OpPassManager &)> addPasses, bool verify = true) {
+    mlir::PassManager passes(&context_);
+    passes.enableVerifier(verify);
+    addPasses(passes);
+    check(mlir::succeeded(passes.run(*module_)));
+  }
+
+  /// Shows the stage to the observer, and says whether it is the last.
+  bool reached(Stage stage) {
+    if (request_.observe) {
+      std::string text;
+      llvm::raw_string_ostream stream(text);
+      module_->print(stream);
+      request_.observe(stage, text + "\n");
+    }
+    return request_.lastStage == stage;
+  }
+
+private:
+  void check(bool succeeded) const {
+    if (!succeeded)
+      fail(ErrorKind::Internal, "{}", diagnostics_);
+  }
+
+  const CompileRequest &request_;
+  std::string diagnostics_;
+  mlir::MLIRContext context_{mlir::MLIRContext::Threading::DISABLED};
+  mlir::OwningOpRef<mlir::ModuleOp> module_;
+};
+
+} // namespace
+
+Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
+  const CompileRequest request = withUsualTraits(spec, partialRequest);
+  const Target &target = Target::named(request.target);
+  Variant variant{.target = request.target,
+                  .traits = request.traits,
+                  .schedule = reportSchedule(kernelOf(spec), request).schedule};
+
+  Pipeline pipeline(spec, request);
+  pipeline.run([](mlir::OpPassManager &passes) {
+    passes.addPass(createDeriveBoundsPass());
+    passes.addPass(createFactorScorePass());
+  });
+  if (pipeline.reached(Stage::Attn))
+    return variant;
+
+  pipeline.run([&](mlir::OpPassManager &passes) {
+    passes.addPass(createAttnToTilePass(request));
+    passes.addPass(mlir::createCSEPass());
+  });
+  if (pipeline.reached(Stage::Tile))
+    return variant;
+
+  variant.plan = planOf(pipeline.module());
+  // Verifying thousands of scalar ops after each pass is slow. LLVM's verifier sees the result.
+  pipeline.run(
+      [&](mlir::OpPassManager &passes) {
+        passes.addPass(createTileToNvvmPass(target));
+        addScalarsToLlvmPasses(passes);
+      },
+      false);
+  std::function<void(const std::string &)> observeLlvm;
+  if (request.observe)
+    observeLlvm = [&](const std::string &text) { request.observe(Stage::Llvm, text); };
+  variant.ptx = emitPtx(pipeline.module(), target, observeLlvm);
+  if (request.observe && request.lastStage == Stage::Ptx)
+    request.observe(Stage::Ptx, variant.ptx);
+  return variant;
+}
+
+ScheduleReport describeSchedule(const Spec &spec, const CompileRequest &request) {
+  return reportSchedule(kernelOf(spec), withUsualTraits(spec, request));
+}
+
+std::vector<std::string> scheduleCandidates(const Spec &spec, const CompileRequest &request) {
+  return candidateChanges(kernelOf(spec), withUsualTraits(spec, request));
+}
+
+} // namespace treadle

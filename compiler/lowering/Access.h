@@ -1,0 +1,43 @@
+// Addresses in swizzled shared memory, and vector accesses to either memory.
+#pragma once
+
+#include "compiler/lowering/Lowering.h"
+
+namespace treadle::lowering {
+
+/// The addresses of a thread's accesses to one shared tile. Most of the work is the same for all
+/// of them, and each keeps a constant part that ptxas folds into the instruction.
+class SwizzledAddresses {
+public:
+  /// `row` and `byte` are the thread's own place in the tile.
+  SwizzledAddresses(Lowering &l, mlir::Value tile, Val row, Val byte);
+
+  /// That place moved by constants. `byte` has no bit in common with the thread's own.
+  Val at(int row, int byte) const;
+
+private:
+  Val unswizzled_;
+  int panelBytes_;
+};
+
+/// The 16 rows by 32 bytes at `addresses.at(row, byte)`, by ldmatrix.
+Registers loadMatrices(Lowering &l, const SwizzledAddresses &addresses, int row, int byte,
+                       bool transpose);
+
+/// Addresses for `loadMatrices` that give the 8 x 8 matrices down the rows first, or across first.
+SwizzledAddresses matrixAddresses(Lowering &l, mlir::Value tile, bool rowsFirst);
+
+Registers loadShared(Lowering &l, mlir::Value tile, tile::RegsType type);
+
+/// `bytes` is at most 16. Fewer than 4 bytes take the low end of one register.
+Registers loadVector(Lowering &l, const char *space, Val address, Val valid, int bytes,
+                     mlir::Type registerType);
+void storeVector(Lowering &l, const char *space, Val address, Val valid, int bytes,
+                 llvm::ArrayRef<Val> values);
+
+/// Calls `access` for each run of up to 16 bytes in a piece, with its row of the thread, its byte
+/// offset from the thread's first column, its size and its registers.
+void forEachVector(ThreadTile &tile,
+                   llvm::function_ref<void(int, int, int, llvm::MutableArrayRef<Val>)> access);
+
+} // namespace treadle::lowering

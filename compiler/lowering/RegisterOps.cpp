@@ -1,0 +1,116 @@
+#include "compiler/lowering/Conversions.h"
+#include "compiler/lowering/Lowering.h"
+
+using namespace mlir;
+using namespace treadle::tile;
+
+namespace treadle::lowering {
+namespace {
+
+void lower(Lowering &l, SplatOp op) {
+  l.bind(op, Registers(ThreadTile::size(op.getType()), l.scalar(op.getValue())));
+}
+
+void lower(Lowering &l, IotaOp op) {
+  const RegsType type = op.getType();
+  const Val first = l.scalar(op.getStart()) + l.firstRow(type) + l.firstColumn(type);
+  ThreadTile result(type);
+  for (int row = 0; row < type.rowsPerThread(); ++row)
+    for (int index = 0; index < type.columnsPerThread(); ++index)
+      result.at(row, index) =
+          first + (row * type.rowStep() + index / type.getRun() * type.columnStep() +
+                   index % type.getRun());
+  l.bind(op, result.registers);
+}
+
+void lower(Lowering &l, MapOp op) {
+  // Every value of the body gets the smallest tile that its operands broadcast to.
+  const RegsType type = op.getType();
+  const auto single = RegsType::get(op.getContext(), type.getElement(), 1, 1, type.getThreads(),
+                                    type.getLanes(), 1);
+  llvm::DenseMap<Value, ThreadTile> tiles;
+  for (auto [argument, input] : llvm::zip_equal(op.getBody()->getArguments(), op.getInputs()))
+    tiles.try_emplace(argument, l.tile(input));
+  for (Operation &scalar : *op.getBody()) {
+    SmallVector<Type> shapes{single};
+    for (const Value operand : scalar.getOperands()) {
+      if (!tiles.contains(operand))
+        tiles.try_emplace(operand, single, l.registers(operand));
+      shapes.push_back(tiles.at(operand).type);
+    }
+    for (const Value value : scalar.getResults())
+      tiles.try_emplace(value, broadcast(shapes, value.getType()));
+  }
+
+  ThreadTile result(type);
+  const auto evaluate = [&](int row, int index) {
+    const auto element = [&](Value value) -> Val & { return tiles.at(value).at(row, index); };
+    for (Operation &scalar : op.getBody()->without_terminator())
+      if (Val &value = element(scalar.getResult(0)); value.isLiteral())
+        value = lowerScalarOp(l, scalar, llvm::map_to_vector(scalar.getOperands(), element));
+    result.at(row, index) = element(op.getBody()->getTerminator()->getOperand(0));
+  };
+  // In the order of an accumulator's registers.
+  for (int first = 0; first < type.columnsPerThread(); first += type.getRun())
+    for (int row = 0; row < type.rowsPerThread(); ++row)
+      for (int index = first; index < first + type.getRun(); ++index)
+        evaluate(row, index);
+  l.bind(op, result.registers);
+}
+
+void lower(Lowering &l, ReduceOp op) {
+  const auto combine = [&](Val a, Val b) {
+    return op.getKind() == Reduction::Max ? max(a, b) : a + b;
+  };
+  ThreadTile input = l.tile(op.getInput());
+  const int count = input.type.columnsPerThread();
+  Registers result;
+  for (int row = 0; row < input.type.rowsPerThread(); ++row) {
+    // Two chains, so that a row does not wait on the latency of each step.
+    Registers chains;
+    for (int index = 0; index < count; ++index) {
+      if (index < 2)
+        chains.push_back(input.at(row, index));
+      else
+        chains[index % 2] = combine(chains[index % 2], input.at(row, index));
+    }
+    Val total = count == 1 ? chains[0] : combine(chains[0], chains[1]);
+    if (op.getType().getColumns() == 1)
+      for (int distance = 1; distance < input.type.getLanes(); distance *= 2)
+        total = combine(total, l.shuffleXor(total, distance));
+    result.push_back(total);
+  }
+  l.bind(op, result);
+}
+
+void lower(Lowering &l, AnyOp op) {
+  Val any = l.boolean(false);
+  for (const Val element : l.registers(op.getInput()))
+    any = any || element;
+  l.bind(op, l.anyLane(any));
+}
+
+void lower(Lowering &l, ConvertOp op) {
+  const Type from = op.getInput().getType().getElement();
+  const Type to = op.getType().getElement();
+  const int perWord = std::min(op.getType().getRun(), 4 / bytesOf(to.isF32() ? from : to));
+  const Registers input = l.registers(op.getInput());
+  Registers result;
+  if (to.isF32()) {
+    for (const Val word : input)
+      llvm::append_range(result, unpack(l, word, from, perWord));
+  } else {
+    for (size_t first = 0; first < input.size(); first += perWord)
+      result.push_back(pack(l, ArrayRef(input).slice(first, perWord), to));
+  }
+  l.bind(op, result);
+}
+
+} // namespace
+
+bool lowerRegisterOp(Lowering &l, Operation &op) {
+  return dispatch<SplatOp, IotaOp, MapOp, ReduceOp, AnyOp, ConvertOp>(
+      op, [&](auto typed) { lower(l, typed); });
+}
+
+} // namespace treadle::lowering

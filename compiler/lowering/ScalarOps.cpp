@@ -1,0 +1,120 @@
+// Maths functions as short branch-free sequences. ptxas turns an IEEE division or square root into
+// a call, and a call inside a wgmma pipeline serialises the pipeline.
+#include "compiler/lowering/Conversions.h"
+#include "compiler/lowering/Lowering.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <fmt/format.h>
+
+#include <limits>
+#include <numbers>
+
+using namespace mlir;
+
+namespace treadle::lowering {
+namespace {
+
+Val hardware(Emitter &e, const char *instruction, Val x) {
+  return e.purePtx(fmt::format("{}.f32 $0, $1;", instruction), e.f32Type(), x);
+}
+
+Val fastExp2(Emitter &e, Val x) { return hardware(e, "ex2.approx.ftz", x); }
+Val fastLog2(Emitter &e, Val x) { return hardware(e, "lg2.approx", x); }
+Val reciprocal(Emitter &e, Val x) { return hardware(e, "rcp.approx.ftz", x); }
+Val nearestInteger(Emitter &e, Val x) { return hardware(e, "cvt.rni.f32", x); }
+
+/// Coefficients from the highest power down.
+Val polynomial(Val x, ArrayRef<double> coefficients) {
+  Val sum = coefficients.front();
+  for (const double coefficient : coefficients.drop_front())
+    sum = fma(sum, x, coefficient);
+  return sum;
+}
+
+/// The correction makes an exact quotient exact, which `floor` and rounding to 8 bits depend on.
+Val divide(Emitter &e, Val a, Val b) {
+  const Val estimate = e.purePtx("div.full.f32 $0, $1, $2;", e.f32Type(), {a, b});
+  const Val corrected = fma(fma(-estimate, b, a), reciprocal(e, b), estimate);
+  return select(abs(corrected) < std::numeric_limits<double>::infinity(), corrected, estimate);
+}
+
+Val hyperbolicTangent(Emitter &e, Val x) {
+  const Val large = fma(reciprocal(e, fastExp2(e, x * (2 * std::numbers::log2e)) + 1), -2, 1);
+  const Val small = x * polynomial(x * x, {-17.0 / 315, 2.0 / 15, -1.0 / 3, 1.0});
+  return select(abs(x) < 0.2, small, large);
+}
+
+/// To [-pi, pi], where the hardware's sine and cosine are accurate.
+Val reduceAngle(Emitter &e, Val x) {
+  constexpr double turn = 2 * std::numbers::pi;
+  constexpr double high = static_cast<float>(turn);
+  const Val turns = nearestInteger(e, x * (1 / turn));
+  return fma(turns, high - turn, fma(turns, -high, x));
+}
+
+Val power(Emitter &e, Val base, Val exponent) {
+  const Val magnitude = fastExp2(e, exponent * fastLog2(e, abs(base)));
+  const auto isWhole = [&](Val x) { return nearestInteger(e, x) == x; };
+  const Val negative = select(isWhole(exponent * 0.5), magnitude,
+                              select(isWhole(exponent), -magnitude, std::nan("")));
+  return select(exponent == 0 || base == 1, 1, select(base < 0, negative, magnitude));
+}
+
+/// Abramowitz and Stegun, 7.1.26: within 1.5e-7.
+Val errorFunction(Emitter &e, Val x) {
+  const Val t = reciprocal(e, fma(abs(x), 0.3275911, 1));
+  const Val tail =
+      t * fastExp2(e, x * x * -std::numbers::log2e) *
+      polynomial(t, {1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592});
+  return select(x < 0, tail - 1, 1 - tail);
+}
+
+Val read(Emitter &e, tile::ReadOp op, Val address, Val valid) {
+  const Type stored = op.getStored();
+  const int bits = 8 * tile::bytesOf(stored);
+  const bool isSigned = stored.isSignlessInteger() && !stored.isInteger(1);
+  const Val raw = e.purePtx(fmt::format("mov.b{} $0, 0; @$2 ld.global.nc.{}{} $0, [$1];",
+                                        std::max(bits, 32), isSigned ? 's' : 'u', bits),
+                            bits == 64 ? e.i64Type() : e.i32Type(), {address, valid});
+  if (stored.isInteger())
+    return cast(stored.isInteger(1) ? raw != 0 : raw, op.getType());
+  return tile::isPacked(stored) ? unpack(e, raw, stored, 1).front() : bitcast(raw, stored);
+}
+
+bool mayApproximate(Operation &op) {
+  auto fast = dyn_cast<arith::ArithFastMathInterface>(op);
+  return fast &&
+         bitEnumContainsAny(fast.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
+}
+
+} // namespace
+
+Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
+  if (auto readOp = dyn_cast<tile::ReadOp>(op))
+    return read(e, readOp, operands[0], operands[1]);
+  if (operands.empty() || !op.getResult(0).getType().isF32())
+    return e.copy(op, operands);
+  const Val x = operands.front();
+  const auto angle = [&] { return mayApproximate(op) ? x : reduceAngle(e, x); };
+  return llvm::TypeSwitch<Operation *, Val>(&op)
+      .Case([&](arith::DivFOp) { return divide(e, x, operands[1]); })
+      .Case([&](math::Exp2Op) { return fastExp2(e, x); })
+      .Case([&](math::ExpOp) { return fastExp2(e, x * std::numbers::log2e); })
+      .Case([&](math::Log2Op) { return fastLog2(e, x); })
+      .Case([&](math::LogOp) { return fastLog2(e, x) * std::numbers::ln2; })
+      .Case([&](math::SqrtOp) { return hardware(e, "sqrt.approx", x); })
+      .Case([&](math::RsqrtOp) { return hardware(e, "rsqrt.approx", x); })
+      .Case([&](math::SinOp) { return hardware(e, "sin.approx.ftz", angle()); })
+      .Case([&](math::CosOp) { return hardware(e, "cos.approx.ftz", angle()); })
+      .Case([&](math::PowFOp) { return power(e, x, operands[1]); })
+      .Case([&](math::ErfOp) { return errorFunction(e, x); })
+      .Case([&](math::TanhOp) {
+        return mayApproximate(op) ? hardware(e, "tanh.approx", x) : hyperbolicTangent(e, x);
+      })
+      .Default([&](Operation *) { return e.copy(op, operands); });
+}
+
+} // namespace treadle::lowering

@@ -1,0 +1,128 @@
+#include "compiler/schedule/ChooseSchedule.h"
+
+#include "templates/attention/Templates.h"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+namespace treadle {
+namespace {
+
+/// The driver keeps this much of an SM's shared memory for each block.
+constexpr int reservedSharedBytes = 1024;
+constexpr int widestPrefillHead = 256;
+
+int blocksThatFit(int sharedBytes, const Target &target) {
+  return target.sharedBytesPerSm / (sharedBytes + reservedSharedBytes);
+}
+
+/// Why TMA and wgmma cannot serve this problem, or an empty string.
+std::string hopperObstacle(const AttentionProblem &problem) {
+  if (!problem.aligned)
+    return "rows are not aligned";
+  if (problem.q.elementBytes() == 1 || problem.k.elementBytes() == 1 ||
+      problem.v.elementBytes() == 1)
+    return "8-bit inputs are converted in registers";
+  if (!problem.copiesQuery())
+    return "the query clause is computed in registers";
+  if (problem.pageSize % 8 != 0)
+    return "the page size is not a multiple of 8";
+  return "";
+}
+
+HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &target) {
+  HopperSchedule s;
+  s.rows = 128;
+  s.keys = problem.v.dim > 192 ? 80 : problem.v.dim > 128 ? 96 : 128;
+  s.pack = std::gcd(problem.groupSize(), 64);
+  if (sharedBytes(problem, s) > target.sharedBytesPerBlock) {
+    s.queryBuffers = 1;
+    s.overlapTiles = false;
+  }
+  while (sharedBytes(problem, s) > target.sharedBytesPerBlock)
+    s.keys -= 16;
+  return s;
+}
+
+PortableSchedule choosePortable(const AttentionProblem &problem, const Target &target) {
+  PortableSchedule s;
+  const bool isLight = problem.v.dim <= 128 && problem.q.dim <= 128;
+  s.rows = isLight ? 128 : 64;
+  s.keys = 64;
+  s.pack = std::gcd(problem.groupSize(), s.rows);
+  if (sharedBytes(problem, s) > target.sharedBytesPerBlock ||
+      blocksThatFit(sharedBytes(problem, s), target) < 2)
+    s.keys = 32;
+  s.blocksPerSm = std::clamp(blocksThatFit(sharedBytes(problem, s), target), 1, 2);
+  return s;
+}
+
+DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const Target &target) {
+  DecodeSchedule s;
+  const int rows = tokens * problem.groupSize();
+  s.rowWarps = rows <= 16 ? 1 : rows <= 32 ? 2 : 4;
+  s.valueWarps = problem.v.dim > widestPrefillHead ? 2 : 1;
+  s.keyWarps = 4 / s.rowWarps;
+  s.keys = 64;
+  s.stages = 3;
+  for (s.headsTogether = 8; problem.k.heads % s.headsTogether != 0;)
+    --s.headsTogether;
+
+  const auto fits = [&] {
+    s.rows = 16 * s.rowWarps;
+    return sharedBytes(problem, s) <= target.sharedBytesPerBlock;
+  };
+  if (!fits())
+    s.stages = 2;
+  while (!fits()) {
+    if (s.keys > 32 || s.rowWarps == 1)
+      s.keys /= 2;
+    else
+      s.rowWarps /= 2;
+    s.keyWarps = std::min(s.keyWarps, s.keys / 16);
+  }
+  s.blocksPerSm =
+      std::clamp(blocksThatFit(sharedBytes(problem, s), target), 1, s.warps() > 4 ? 1 : 2);
+  return s;
+}
+
+} // namespace
+
+ScheduleChoice chooseSchedule(const AttentionProblem &problem, ShapeClass shapeClass,
+                              const Target &target) {
+  constexpr int shortTokens = 16;
+  const int decodeTokens = std::max(1, 16 / problem.groupSize());
+  ScheduleChoice choice;
+  AttentionSchedule &schedule = choice.schedule;
+  if (!problem.aligned)
+    choice.notes.emplace_back("Rows are not contiguous, or do not start and end on 16-byte "
+                              "boundaries, so they are moved an element at a time.");
+
+  const bool isWide = std::max(problem.q.dim, problem.v.dim) > widestPrefillHead;
+  if (shapeClass != ShapeClass::Long || isWide) {
+    schedule.decode = chooseDecode(
+        problem, shapeClass == ShapeClass::Decode ? decodeTokens : shortTokens, target);
+    if (shapeClass == ShapeClass::Long)
+      choice.notes.push_back(fmt::format(
+          "Head dims above {} have no prefill template, so long queries take the decode template.",
+          widestPrefillHead));
+    return choice;
+  }
+
+  const std::string obstacle = hopperObstacle(problem);
+  if (target.isHopper && obstacle.empty())
+    schedule.hopper = chooseHopper(problem, target);
+  else
+    schedule.portable = choosePortable(problem, target);
+  if (target.isHopper && !obstacle.empty())
+    choice.notes.push_back(fmt::format(
+        "Prefill uses mma.sync, at about half the speed of wgmma, because {}.", obstacle));
+  if (problem.q.isRagged()) {
+    schedule.decode = chooseDecode(problem, decodeTokens, target);
+    schedule.decodeTokens = decodeTokens;
+  }
+  return choice;
+}
+
+} // namespace treadle
