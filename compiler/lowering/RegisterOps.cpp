@@ -32,6 +32,8 @@ void lower(Lowering &l, MapOp op) {
   for (auto [argument, input] : llvm::zip_equal(op.getBody()->getArguments(), op.getInputs()))
     tiles.try_emplace(argument, l.tile(input));
   for (Operation &scalar : *op.getBody()) {
+    if (auto param = dyn_cast<ParamOp>(scalar))
+      tiles.try_emplace(param, single, l.registers(param));
     SmallVector<Type> shapes{single};
     for (const Value operand : scalar.getOperands()) {
       if (!tiles.contains(operand))

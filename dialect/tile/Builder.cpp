@@ -10,18 +10,24 @@ using namespace mlir;
 
 namespace treadle::tile {
 
-Variables::Variables(std::vector<Val> &variables) {
-  for (Val &variable : variables)
-    all_.push_back(&variable);
-}
-
 Variables::Variables(std::initializer_list<Variables> groups) {
   for (const Variables &group : groups)
-    llvm::append_range(all_, group.all_);
+    llvm::append_range(groups_, group.groups_);
+}
+
+std::vector<Val *> Variables::all() const {
+  std::vector<Val *> variables;
+  for (const auto &group : groups_) {
+    if (const auto *single = std::get_if<Val *>(&group))
+      variables.push_back(*single);
+    else
+      llvm::append_range(variables, llvm::make_pointer_range(*std::get<std::vector<Val> *>(group)));
+  }
+  return variables;
 }
 
 SmallVector<Value> Variables::values() const {
-  return llvm::map_to_vector(all_, [](const Val *variable) {
+  return llvm::map_to_vector(all(), [](const Val *variable) {
     if (variable->isLiteral())
       fail(ErrorKind::Internal, "a variable of a branch or loop has no type");
     return variable->value();
@@ -29,7 +35,7 @@ SmallVector<Value> Variables::values() const {
 }
 
 void Variables::assign(Builder &builder, ValueRange values) const {
-  for (auto [variable, value] : llvm::zip_equal(all_, values))
+  for (auto [variable, value] : llvm::zip_equal(all(), values))
     *variable = builder.wrap(value);
 }
 

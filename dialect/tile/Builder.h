@@ -5,21 +5,26 @@
 
 #include "mlir/IR/Builders.h"
 
+#include <variant>
+
 namespace treadle::tile {
 
 /// The variables that a branch or loop assigns. Inside it, and after it, each holds its new value.
 class Variables {
 public:
   Variables() = default;
-  Variables(Val &variable) : all_{&variable} {}
-  Variables(std::vector<Val> &variables);
+  Variables(Val &variable) : groups_{&variable} {}
+  Variables(std::vector<Val> &variables) : groups_{&variables} {}
   Variables(std::initializer_list<Variables> groups);
 
   llvm::SmallVector<mlir::Value> values() const;
   void assign(Builder &builder, mlir::ValueRange values) const;
 
 private:
-  std::vector<Val *> all_;
+  std::vector<Val *> all() const;
+
+  /// Assigning to a vector may move its elements, so it is kept whole.
+  std::vector<std::variant<Val *, std::vector<Val> *>> groups_;
 };
 
 class Builder {
