@@ -88,6 +88,7 @@ Action floatToFloat(Decoder &decoder, Type to, Type from) {
   FloatMode mode = takeFloatMode(decoder);
   const bool flushesSource = mode.flushes && from.format == DType::F32;
   mode.flushes &= to.format == DType::F32;
+  mode.keepsNan = from.format == DType::BF16 || from.format == DType::F64;
   return [=](Warp &warp, const Instruction &in, Mask mask) {
     const RoundingScope scope(mode.direction);
     Lanes<uint64_t> bits;

@@ -75,7 +75,8 @@ constexpr Operation operations[] = {
 
 Action decodeOperation(Decoder &decoder, const Operation &operation) {
   const Type type = decoder.takeType();
-  const FloatMode mode = takeFloatMode(decoder);
+  FloatMode mode = takeFloatMode(decoder);
+  mode.keepsNan = operation.opcode == "copysign";
   decoder.ignore({operation.mode, "approx", "full"});
   decoder.expectScalars(1 + operation.sources);
   decoder.expectResults(1);

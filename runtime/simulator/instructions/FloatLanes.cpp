@@ -106,7 +106,8 @@ void packFloats(Lanes<double> values, Type type, int part, FloatMode mode, Lanes
   } else if (type.format == DType::F32) {
     for (int lane = 0; lane < warpSize; ++lane) {
       const auto value = static_cast<float>(values[lane]);
-      bits[lane] = std::isnan(value) ? canonicalNan : std::bit_cast<uint32_t>(value);
+      bits[lane] =
+          std::isnan(value) && !mode.keepsNan ? canonicalNan : std::bit_cast<uint32_t>(value);
     }
   } else {
     for (int lane = 0; lane < warpSize; ++lane)

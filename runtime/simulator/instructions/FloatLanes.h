@@ -17,6 +17,8 @@ struct FloatMode {
   bool saturates = false;
   bool rectifies = false;
   bool staysFinite = false;
+  /// Most instructions give one f32 NaN whatever they were given.
+  bool keepsNan = false;
 };
 
 FloatMode takeFloatMode(Decoder &decoder);

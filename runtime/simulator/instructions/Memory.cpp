@@ -10,6 +10,8 @@ namespace treadle::sim {
 namespace {
 
 constexpr int maxVectorBytes = 32;
+/// A load or store takes about as long to simulate as this many other instructions.
+constexpr int transferSteps = 8;
 
 /// The sizes are spelled out so that each copy is one host instruction.
 uint64_t loadBits(const std::byte *from, int bytes) {
@@ -54,6 +56,7 @@ Action load(Decoder &decoder) {
       for (int i = 0; i < transfer.count; ++i, data += type.bytes())
         warp.set(in[i], lane, type.extend(loadBits(data, type.bytes())));
     });
+    warp.block().charge(warp, transferSteps);
   };
 }
 
@@ -85,6 +88,7 @@ Action store(Decoder &decoder) {
                          : access(warp, lane, address, bytes, AccessKind::Write);
       std::memcpy(places[lane], value, bytes);
     });
+    warp.block().charge(warp, transferSteps);
     // Two tokens may well be given one slot of a cache, so global stores are left to race.
     if (transfer.space == Space::Shared)
       forEachLane(mask, [&](int lane) {
