@@ -24,8 +24,8 @@ inline constexpr const char *pageSize = "page_size";
 
 /// Chosen from the longest query that the host can see: `q.shape[1]`, or for ragged Q `max_q_len`
 /// if given, else `q.shape[0]`. With g query heads per KV head, a call is Decode if that length is
-/// at most max(1, 16 / g), Short if at most 16, and Long otherwise. A call with `batch_invariant`
-/// is always Long. Every class is right for every length.
+/// at most max(1, 16 / g), Short if at most 16, and Long otherwise. With `batch_invariant` a call
+/// is never Short, and one with ragged Q is always Long. Every class is right for every length.
 enum class ShapeClass : uint8_t { Long, Short, Decode };
 
 struct SpecSource {
@@ -48,7 +48,8 @@ public:
   ~Spec();
 
   const Interface &interface() const;
-  /// The kernel in the attn dialect, without locations. Specs with equal text are the same kernel.
+  /// The kernel in the attn dialect, without locations or the defaults of scalars. Specs with
+  /// equal text compile to the same code.
   const std::string &text() const;
   /// For reading only. Compiling starts from `text()` in a context of its own.
   mlir::ModuleOp module() const;

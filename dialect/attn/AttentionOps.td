@@ -19,10 +19,12 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
     - `bounds` gives two i1 for a box of rows, heads and keys: whether `keep` may hold somewhere in
       it, and whether it surely holds everywhere. It is derived from `keep`.
 
-    With `valuesInKeys`, V is the first channels of K and is not an argument.
+    With `valuesInKeys`, V is the first channels of K and is not an argument. `parameters` lists
+    the scalars and tables. Without it, their uses are not checked.
   }];
   let arguments = (ins StrAttr:$name, Attn_HeadsAttr:$q, Attn_HeadsAttr:$k, Attn_HeadsAttr:$v,
-                       TypeAttr:$outType, UnitAttr:$valuesInKeys);
+                       TypeAttr:$outType, UnitAttr:$valuesInKeys,
+                       OptionalAttr<Attn_Parameters>:$parameters);
   let regions = (region MaxSizedRegion<1>:$query, MaxSizedRegion<1>:$keep, SizedRegion<1>:$score,
                         MaxSizedRegion<1>:$scale, MaxSizedRegion<1>:$sink,
                         MaxSizedRegion<1>:$output, MaxSizedRegion<1>:$bounds);
@@ -31,6 +33,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
     (`query` $query^)? (`keep` $keep^)? `score` $score (`scale` $scale^)? (`sink` $sink^)?
     (`output` $output^)? (`bounds` $bounds^)?
   }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
 }
 
 def Attn_DotOp : Attn_Op<"dot", [Pure]> {

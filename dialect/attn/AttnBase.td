@@ -46,6 +46,42 @@ def Attn_HeadsAttr : AttrDef<Attn_Dialect, "Heads"> {
   let assemblyFormat = "`<` $storage $element `[` $count `,` $dim `]` (`page` $pageSize^)? `>`";
 }
 
+def Attn_ParameterKind : Attn_Enum<"ParameterKind", "what a parameter is", [
+  I32EnumCase<"Scalar", 0, "scalar">,
+  I32EnumCase<"Table", 1, "table">,
+  I32EnumCase<"Dense", 2, "dense">,
+  I32EnumCase<"Ragged", 3, "ragged">,
+  I32EnumCase<"Paged", 4, "paged">
+]>;
+
+def Attn_ParameterAttr : AttrDef<Attn_Dialect, "Parameter"> {
+  let mnemonic = "parameter";
+  let summary = "A run-time argument that a spec declares";
+  let description = [{
+    A table's `shape` has all its axes, where -1 is any size, -2 the batch, -3 a transform's tokens,
+    -4 attention's queries and -5 its keys. That of a dense, ragged or paged tensor has the axes
+    after its tokens: none, heads, or heads and dim.
+  }];
+  let parameters = (ins "::mlir::StringAttr":$name, EnumParameter<Attn_ParameterKind>:$kind,
+                        "::mlir::Type":$element,
+                        OptionalArrayRefParameter<"int64_t">:$shape,
+                        DefaultValuedParameter<"int64_t", "0">:$pageSize,
+                        OptionalParameter<"::mlir::Attribute">:$fallback);
+  let assemblyFormat = [{
+    `<` $name $kind $element (`[` $shape^ `]`)? (`page` $pageSize^)? (`=` $fallback^)? `>`
+  }];
+  let extraClassDeclaration = [{
+    static constexpr int64_t anyAxis = -1, batchAxis = -2, tokensAxis = -3, queriesAxis = -4,
+                             keysAxis = -5;
+    /// Whether it has one element, head or row of heads for each token.
+    bool followsTokens() const {
+      return getKind() == ParameterKind::Dense || getKind() == ParameterKind::Ragged;
+    }
+  }];
+}
+
+def Attn_Parameters : TypedArrayAttrBase<Attn_ParameterAttr, "parameters">;
+
 def Attn_Scalar : AnyTypeOf<[I1, I32, F32, F64]>;
 
 #endif

@@ -1,0 +1,52 @@
+#include "compiler/Spec.h"
+
+#include "compiler/frontend/Frontend.h"
+#include "dialect/attn/Attn.h"
+
+namespace treadle {
+namespace {
+
+/// A scalar's default changes no code, so it must not change the kernel's key.
+void dropFallbacks(mlir::Operation *kernel) {
+  llvm::SmallVector<mlir::Attribute> plain;
+  for (const auto declared :
+       kernel->getAttrOfType<mlir::ArrayAttr>("parameters").getAsRange<attn::ParameterAttr>())
+    plain.push_back(attn::ParameterAttr::get(kernel->getContext(), declared.getName(),
+                                             declared.getKind(), declared.getElement(),
+                                             declared.getShape(), declared.getPageSize(), {}));
+  kernel->setAttr("parameters", mlir::ArrayAttr::get(kernel->getContext(), plain));
+}
+
+} // namespace
+
+struct Spec::State {
+  mlir::MLIRContext context{mlir::MLIRContext::Threading::DISABLED};
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+  Interface interface;
+  std::string text;
+};
+
+std::shared_ptr<const Spec> Spec::parse(const SpecSource &source) {
+  auto state = std::make_unique<State>();
+  state->module = frontend::buildModule(source, state->context);
+  state->interface = frontend::interfaceOf(&state->module->getBody()->front());
+  dropFallbacks(&state->module->getBody()->front());
+  llvm::raw_string_ostream text(state->text);
+  state->module->print(text, mlir::OpPrintingFlags().assumeVerified());
+  // Ops are numbered on first need, which would be a write under readers in several threads.
+  state->module->walk([](mlir::Block *block) { block->recomputeOpOrder(); });
+  return std::shared_ptr<const Spec>(new Spec(std::move(state)));
+}
+
+std::vector<std::string> Spec::kernelNames(const SpecSource &source) {
+  return frontend::kernelNames(source);
+}
+
+Spec::Spec(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Spec::~Spec() = default;
+
+const Interface &Spec::interface() const { return state_->interface; }
+const std::string &Spec::text() const { return state_->text; }
+mlir::ModuleOp Spec::module() const { return state_->module.get(); }
+
+} // namespace treadle

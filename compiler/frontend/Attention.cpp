@@ -1,0 +1,168 @@
+// From an `attention` declaration to `attn.attention`.
+#include "compiler/frontend/Kernel.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace treadle::frontend {
+namespace {
+
+constexpr std::string_view implicitArguments[] = {"q_starts",   "q_lens",    "kv_starts",
+                                                  "kv_lens",    "out",       "lse",
+                                                  "page_table", "max_q_len", "batch_invariant"};
+
+class AttentionBuilder {
+public:
+  AttentionBuilder(Evaluator &evaluator, const Declaration &declaration, const Overrides &overrides)
+      : evaluator_(evaluator), graph_(evaluator.graph), declaration_(declaration),
+        kernel_(evaluator, declaration, overrides) {}
+
+  void build(mlir::OpBuilder &builder) {
+    createOp(builder);
+    kernel_.given.values = {{"request", evaluator_.coordinate(attn::Coordinate::Request)},
+                            {"channel", evaluator_.coordinate(attn::Coordinate::Channel)},
+                            {"out", Scalar::of(graph_.make<attn::WeightedSumOp>())}};
+    evaluator_.runBody(kernel_.scope, {"query", "keep", "score", "weights", "output"},
+                       [&](const Statement &clause) { addClause(clause); });
+    if (op_.getScore().empty()) {
+      const Scalar root = Scalar::ofReal(std::sqrt(static_cast<double>(op_.getQ().getDim())));
+      const Scalar dot = Scalar::of(graph_.make<attn::DotOp>());
+      fill("score", op_.getScore(), evaluator_.arithmetic.binary("/", dot, root).ir);
+    }
+  }
+
+private:
+  const ParameterSyntax &required(std::string_view name) const {
+    for (const ParameterSyntax &parameter : declaration_.parameters)
+      if (parameter.name.text == name)
+        return parameter;
+    reject(declaration_.name, fmt::format("'{}' has no parameter {}", declaration_.name.text, name),
+           fmt::format("attention needs q, k and v, such as {}: bf16[32, 128]", name));
+  }
+
+  attn::HeadsAttr heads(const ParameterSyntax &parameter) {
+    const attn::ParameterAttr tensor = kernel_.tokenTensor(parameter);
+    if (tensor.getShape().size() != 2)
+      reject(parameter.name,
+             fmt::format("'{}' must have the axes [heads, dim]", parameter.name.text),
+             "leave out the batch and token axes: the storage kind implies them");
+    return attn::HeadsAttr::get(
+        graph_.context(), attn::symbolizeStorage(parameter.storage).value_or(attn::Storage::Dense),
+        tensor.getElement(), tensor.getShape()[0], tensor.getShape()[1], tensor.getPageSize());
+  }
+
+  attn::HeadsAttr sliceOfKeys(const ParameterSyntax &v, attn::HeadsAttr k) {
+    if (v.element->place.text != "k" || !v.storage.empty() || v.fallback != nullptr)
+      reject(v.name, "v can only be a plain slice of k", "write v: k[:512]");
+    const Scalar dim = evaluator_.constant(*v.sliceEnd, kernel_.scope, DType::I32, "V's head dim");
+    return attn::HeadsAttr::get(graph_.context(), k.getStorage(), k.getElement(), k.getCount(),
+                                dim.integer, k.getPageSize());
+  }
+
+  mlir::Type outType() {
+    const mlir::Type type =
+        attn::storedType(graph_.context(), evaluator_.dtype(*declaration_.outType, kernel_.scope));
+    if (!attn::isHeadElement(type) && !type.isF32())
+      reject(declaration_.outType->place, "the output cannot have this dtype",
+             "it is f16, bf16, f32, e4m3, e5m2 or i8");
+    return type;
+  }
+
+  /// Binds every parameter's name, and gives the scalars and tables.
+  mlir::ArrayAttr declareParameters() {
+    llvm::SmallVector<mlir::Attribute> declared;
+    for (const ParameterSyntax &parameter : declaration_.parameters) {
+      const std::string_view name = parameter.name.text;
+      if (name == "q" || name == "k" || name == "v") {
+        kernel_.scope.declare(parameter.name, Heads{name[0]});
+        continue;
+      }
+      if (llvm::is_contained(implicitArguments, name))
+        reject(parameter.name,
+               fmt::format("'{}' is an argument that attention declares itself", name),
+               "remove it, or choose another name");
+      if (!parameter.storage.empty())
+        reject(parameter.name, fmt::format("'{}' cannot be {}", name, parameter.storage),
+               "only q, k and v have a storage kind; write _ for a table's axis of any size");
+      if (const attn::ParameterAttr attribute = kernel_.declare(parameter))
+        declared.push_back(attribute);
+    }
+    return graph_.types().getArrayAttr(declared);
+  }
+
+  void createOp(mlir::OpBuilder &builder) {
+    const mlir::ArrayAttr parameters = declareParameters();
+    const attn::HeadsAttr q = heads(required("q"));
+    const attn::HeadsAttr k = heads(required("k"));
+    const bool valuesInKeys = required("v").sliceEnd != nullptr;
+    const attn::HeadsAttr v = valuesInKeys ? sliceOfKeys(required("v"), k) : heads(required("v"));
+    kernel_.enforce(attn::checkHeads(q, k, v, valuesInKeys));
+    evaluator_.rowDims["q"] = q.getDim();
+    op_ = attn::AttentionOp::create(builder, builder.getUnknownLoc(),
+                                    llvm::StringRef(declaration_.name.text), q, k, v, outType(),
+                                    valuesInKeys, parameters);
+  }
+
+  void addClause(const Statement &clause) {
+    const std::string_view word = clause.name.text;
+    const auto value = [&](const Expr &expr, DType type) {
+      return evaluator_.ir(expr, kernel_.scope, type, fmt::format("'{}'", word));
+    };
+    if (word == "query") {
+      const mlir::Value element = value(*clause.value, DType::F32);
+      auto stored = element.getDefiningOp<attn::QueryElementOp>();
+      if (!stored || stored.getChannel() != evaluator_.coordinate(attn::Coordinate::Channel).ir)
+        fill(word, op_.getQuery(), element);
+    } else if (word == "keep") {
+      const mlir::Value kept = value(*clause.value, DType::Bool);
+      if (kept != evaluator_.arithmetic.ir(Scalar::ofBool(true)))
+        fill(word, op_.getKeep(), kept);
+    } else if (word == "score") {
+      fill(word, op_.getScore(), value(*clause.value, DType::F32));
+    } else if (word == "output") {
+      const mlir::Value element = value(*clause.value, DType::F32);
+      if (!element.getDefiningOp<attn::WeightedSumOp>())
+        fill(word, op_.getOutput(), element);
+    } else if (const Expr *sink = sinkOf(*clause.value)) {
+      fill(word, op_.getSink(), value(*sink, DType::F32));
+    }
+  }
+
+  static const Expr *sinkOf(const Expr &weights) {
+    if (weights.kind != Expr::Kind::Call || weights.place.text != "softmax")
+      reject(weights.place, "the weights must be a softmax",
+             "write softmax() or softmax(sink = ...)");
+    const Expr *sink = Evaluator::match(weights, {"sink"}, 0)[0];
+    if (sink != nullptr && weights.arguments[0].name.text.empty())
+      reject(sink->place, "'softmax' takes its sink by name",
+             "write softmax(sink = ...); the logits come from the 'score' clause");
+    return sink;
+  }
+
+  void fill(std::string_view word, mlir::Region &region, mlir::Value value) {
+    for (mlir::Operation *op : attn::sliceOf(value))
+      if (const std::string name = attn::misplacedIn(word, op); !name.empty())
+        reject(graph_.place, fmt::format("'{}' cannot use {}", word, name),
+               "k.pos is for 'keep' and 'score'; dot(q, k) for 'score'; channel for 'query' and "
+               "'output'; elements of q for 'query'; out for 'output'");
+    mlir::OpBuilder builder(graph_.context());
+    builder.createBlock(&region);
+    attn::YieldOp::create(builder, builder.getUnknownLoc(), graph_.extract(value, builder));
+  }
+
+  Evaluator &evaluator_;
+  Graph &graph_;
+  const Declaration &declaration_;
+  KernelBuilder kernel_;
+  attn::AttentionOp op_;
+};
+
+} // namespace
+
+void buildAttention(Evaluator &evaluator, const Declaration &kernel, const Overrides &overrides,
+                    mlir::OpBuilder &builder) {
+  AttentionBuilder(evaluator, kernel, overrides).build(builder);
+}
+
+} // namespace treadle::frontend

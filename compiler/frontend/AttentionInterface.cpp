@@ -1,0 +1,192 @@
+// How an attention kernel is called. docs/language.md lists the arguments.
+#include "compiler/frontend/Interface.h"
+
+#include <fmt/format.h>
+
+namespace treadle::frontend {
+namespace {
+
+using attn::ParameterAttr;
+using attn::Storage;
+
+constexpr int64_t shortQuery = 16;
+constexpr int64_t usualPageSize = 16;
+
+class AttentionInterface {
+public:
+  explicit AttentionInterface(attn::AttentionOp op)
+      : op_(op), q_(op.getQ()), k_(op.getK()), raggedQ_(q_.getStorage() == Storage::Ragged),
+        batch_(raggedQ_ ? "(given(q_lens) ? q_lens.shape[0] : max(q_starts.shape[0] - 1, 0))"
+                        : "q.shape[0]") {}
+
+  Interface build() && {
+    interface_.name = op_.getName().str();
+    addHeads();
+    NamedAxes named{{ParameterAttr::batchAxis, batch_}};
+    if (!raggedQ_)
+      named[ParameterAttr::queriesAxis] = "q.shape[1]";
+    if (k_.getStorage() == Storage::Dense)
+      named[ParameterAttr::keysAxis] = "k.shape[1]";
+    for (const ParameterAttr declared : attn::parametersOf(op_))
+      addScalarOrTable(interface_, declared, named);
+    addQueryLayout();
+    addKeyLayout();
+    addResultsAndOptions();
+    addTraits();
+    return std::move(interface_);
+  }
+
+private:
+  void add(std::string name, attn::HeadsAttr heads, std::vector<Formula> leading) {
+    interface_.parameters.push_back(tensorParameter(std::move(name), heads.getElement(),
+                                                    std::move(leading),
+                                                    {heads.getCount(), heads.getDim()}));
+  }
+
+  void addIndex(std::string name, std::vector<Formula> shape, bool optional = false) {
+    interface_.parameters.push_back(
+        tensorParameter(std::move(name), mlir::IndexType::get(op_.getContext()), std::move(shape)));
+    interface_.parameters.back().optional = optional;
+  }
+
+  static std::vector<Formula> leadingAxesOf(const std::string &name, attn::HeadsAttr heads) {
+    if (heads.getStorage() == Storage::Ragged)
+      return {name + ".shape[0]"};
+    return {name + ".shape[0]", name + ".shape[1]"};
+  }
+
+  void addHeads() {
+    add("q", q_, std::vector<Formula>(raggedQ_ ? 1 : 2));
+    if (k_.getStorage() == Storage::Dense)
+      add("k", k_, {batch_, ""});
+    else if (k_.getStorage() == Storage::Ragged)
+      add("k", k_, {""});
+    else
+      add("k", k_, {"", k_.getPageSize() != 0 ? std::to_string(k_.getPageSize()) : ""});
+    if (!op_.getValuesInKeys())
+      add("v", op_.getV(), leadingAxesOf("k", k_));
+  }
+
+  void addValueRange(const std::string &tensor, std::string_view what, const Formula &most,
+                     std::string_view meaning) {
+    interface_.valueChecks.push_back(
+        {tensor, fmt::format("$value >= 0 && $value <= {}", most),
+         fmt::format("{} must be from 0 to {{{}}}, {}", what, most, meaning)});
+  }
+
+  void addRaggedValueChecks(const std::string &heads, const std::string &starts,
+                            const std::string &lens) {
+    addValueRange(starts, "a start", heads + ".shape[0]", "the number of tokens in " + heads);
+    interface_.valueChecks.push_back(
+        {starts, fmt::format("given({}) || $i == 0 || $value >= {}[$i - 1]", lens, starts),
+         fmt::format("starts must not decrease, and the one before is {{{}[$i - 1]}}", starts)});
+    addValueRange(lens, "this length", fmt::format("{}.shape[0] - {}[$i]", heads, starts),
+                  fmt::format("the tokens of {} from its start on", heads));
+  }
+
+  void addStartsCheck(const std::string &starts, const std::string &lens) {
+    interface_.checks.push_back(
+        {fmt::format("given({1}) ? {0}.shape[0] >= {2} : {0}.shape[0] == {2} + 1", starts, lens,
+                     batch_),
+         fmt::format(
+             "'{0}' has {{{0}.shape[0]}} entries, but a batch of {{{2}}} needs {{{2} + 1}}, "
+             "or at least {{{2}}} with '{1}'",
+             starts, lens, batch_)});
+  }
+
+  void addQueryLayout() {
+    interface_.checks.push_back(fitsInIndex(raggedQ_ ? "q.shape[0]" : "q.shape[0] * q.shape[1]",
+                                            "the number of tokens in 'q'"));
+    interface_.checks.push_back(fitsInIndex(batch_, "the number of requests"));
+    if (!raggedQ_)
+      return;
+    addIndex("q_starts", {""});
+    addIndex("q_lens", {""}, /*optional=*/true);
+    addStartsCheck("q_starts", "q_lens");
+    addRaggedValueChecks("q", "q_starts", "q_lens");
+  }
+
+  void addKeyLayout() {
+    const Storage storage = k_.getStorage();
+    if (storage == Storage::Ragged)
+      addIndex("kv_starts", {""});
+    addIndex("kv_lens", {batch_}, /*optional=*/storage != Storage::Paged);
+    if (storage == Storage::Dense) {
+      interface_.checks.push_back(fitsInIndex("k.shape[1]", "the length of 'k'"));
+      addValueRange("kv_lens", "a length", "k.shape[1]", "the length of k");
+    } else if (storage == Storage::Ragged) {
+      interface_.checks.push_back(fitsInIndex("k.shape[0]", "the number of tokens in 'k'"));
+      addStartsCheck("kv_starts", "kv_lens");
+      addRaggedValueChecks("k", "kv_starts", "kv_lens");
+    } else {
+      addPageTable();
+    }
+  }
+
+  void addPageTable() {
+    const Formula capacity = "k.shape[1] * page_table.shape[1]";
+    addIndex("page_table", {batch_, ""});
+    interface_.checks.push_back(
+        {"k.shape[1] > 0", "the page size, axis 1 of 'k', must be at least 1"});
+    interface_.checks.push_back(fitsInIndex("k.shape[0]", "the number of pages in 'k'"));
+    interface_.checks.push_back(fitsInIndex("max(k.shape[1], page_table.shape[1])",
+                                            "the page size or the width of 'page_table'"));
+    interface_.checks.push_back(
+        fitsInIndex(capacity, "the page size times the width of 'page_table'"));
+    addValueRange("kv_lens", "a length", capacity, "the keys that a row of page_table can hold");
+    interface_.valueChecks.push_back(
+        {"page_table",
+         "$j >= cdiv(kv_lens[$i], k.shape[1]) || ($value >= 0 && $value < k.shape[0])",
+         "k has {k.shape[0]} pages"});
+  }
+
+  void addResultsAndOptions() {
+    Parameter out = tensorParameter("out", op_.getOutType(), leadingAxesOf("q", q_),
+                                    {q_.getCount(), op_.getV().getDim()});
+    Parameter lse = tensorParameter("lse", mlir::Float32Type::get(op_.getContext()),
+                                    leadingAxesOf("q", q_), {q_.getCount()});
+    out.written = out.result = lse.written = lse.result = lse.optional = true;
+    interface_.parameters.push_back(std::move(out));
+    interface_.parameters.push_back(std::move(lse));
+    interface_.parameters.push_back(
+        {.name = "max_q_len", .dtypes = {DType::I32}, .optional = true});
+    interface_.parameters.push_back(
+        {.name = "batch_invariant", .dtypes = {DType::Bool}, .optional = true, .fallback = false});
+  }
+
+  Formula shapeClass() const {
+    const auto number = [](ShapeClass value) { return static_cast<int>(value); };
+    const int64_t decodeQuery = std::max<int64_t>(1, shortQuery / (q_.getCount() / k_.getCount()));
+    const Formula length = raggedQ_ ? "(given(max_q_len) ? max_q_len : q.shape[0])" : "q.shape[1]";
+    return fmt::format("{0} <= {1}{2} ? {3} : ({0} <= {4} && !batch_invariant ? {5} : {6})", length,
+                       decodeQuery, raggedQ_ ? " && !batch_invariant" : "",
+                       number(ShapeClass::Decode), shortQuery, number(ShapeClass::Short),
+                       number(ShapeClass::Long));
+  }
+
+  void addTraits() {
+    interface_.traits.push_back(
+        {trait::shapeClass, shapeClass(), {0, 1, 2}, {"long", "short", "decode"}});
+    interface_.traits.push_back(alignment(interface_, {"q", "k", "v", "out"}));
+    const attn::HeadsAttr v = op_.getV();
+    if (v.getDim() * v.getElement().getIntOrFloatBitWidth() % 128 != 0) // V may be a slice of K.
+      interface_.traits.back() = {trait::aligned, "0", {0}};
+    if (k_.getStorage() == Storage::Paged && k_.getPageSize() == 0)
+      interface_.traits.push_back({trait::pageSize, "k.shape[1]", {usualPageSize}});
+  }
+
+  attn::AttentionOp op_;
+  attn::HeadsAttr q_;
+  attn::HeadsAttr k_;
+  bool raggedQ_;
+  Formula batch_;
+  Interface interface_;
+};
+
+} // namespace
+
+Interface attentionInterface(attn::AttentionOp attention) {
+  return AttentionInterface(attention).build();
+}
+
+} // namespace treadle::frontend

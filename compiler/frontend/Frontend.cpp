@@ -1,0 +1,93 @@
+#include "compiler/frontend/Frontend.h"
+
+#include "compiler/frontend/Kernel.h"
+#include "runtime/Fail.h"
+
+#include "mlir/IR/Diagnostics.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace treadle::frontend {
+namespace {
+
+std::vector<std::string> namesOfKernels(const Program &program) {
+  std::vector<std::string> names;
+  for (const Declaration &declaration : program.declarations)
+    if (declaration.isKernel())
+      names.emplace_back(declaration.name.text);
+  return names;
+}
+
+const Declaration &chooseKernel(const Source &source, const Program &program,
+                                const std::string &wanted) {
+  const std::vector<std::string> names = namesOfKernels(program);
+  if (names.empty())
+    fail(ErrorKind::Spec,
+         "{}: error: the spec has no kernel\nhint: declare one with 'attention' or 'transform'",
+         source.file);
+  if (wanted.empty() && names.size() > 1)
+    fail(ErrorKind::Spec,
+         "{}: error: the spec has {} kernels\nhint: name one (-k on the command line): {}",
+         source.file, names.size(), llvm::join(names, ", "));
+  if (!wanted.empty() && !llvm::is_contained(names, wanted))
+    fail(ErrorKind::Spec, "{}: error: the spec has no kernel '{}'\nhint: it has {}", source.file,
+         printable(wanted), llvm::join(names, ", "));
+  return *program.byName.at(wanted.empty() ? names.front() : wanted);
+}
+
+void verify(mlir::ModuleOp module) {
+  std::string problems;
+  const mlir::ScopedDiagnosticHandler handler(
+      module.getContext(), [&](mlir::Diagnostic &problem) { problems += problem.str(); });
+  if (mlir::failed(mlir::verify(module)))
+    fail(ErrorKind::Internal, "a checked spec gave invalid IR: {}", problems);
+}
+
+} // namespace
+
+mlir::OwningOpRef<mlir::ModuleOp> buildModule(const SpecSource &source,
+                                              mlir::MLIRContext &context) {
+  // Diagnostics point into these, so they outlive the handler.
+  const Source text(source.file, source.text);
+  const Source preludeSource("<prelude>", preludeText());
+  std::deque<Source> values;
+  try {
+    Program program;
+    Program prelude;
+    parseProgram(text, program);
+    parseProgram(preludeSource, prelude);
+    const Declaration &kernel = chooseKernel(text, program, source.kernel);
+    Overrides overrides;
+    for (const auto &[name, value] : source.constants)
+      overrides[name] =
+          &parseExpression(values.emplace_back(fmt::format("<value of {}>", name), value), prelude);
+
+    context.loadDialect<attn::AttnDialect>();
+    mlir::OwningOpRef<mlir::ModuleOp> module =
+        mlir::ModuleOp::create(mlir::UnknownLoc::get(&context));
+    auto builder = mlir::OpBuilder::atBlockEnd(module->getBody());
+    Graph graph(context);
+    Evaluator evaluator(graph, program, prelude, kernel.kind);
+    if (kernel.kind == Declaration::Kind::Attention)
+      buildAttention(evaluator, kernel, overrides, builder);
+    else
+      buildTransform(evaluator, kernel, overrides, builder);
+    verify(*module);
+    return module;
+  } catch (const Diagnostic &diagnostic) {
+    diagnostic.raise();
+  }
+}
+
+std::vector<std::string> kernelNames(const SpecSource &source) {
+  const Source text(source.file, source.text);
+  try {
+    Program program;
+    parseProgram(text, program);
+    return namesOfKernels(program);
+  } catch (const Diagnostic &diagnostic) {
+    diagnostic.raise();
+  }
+}
+
+} // namespace treadle::frontend

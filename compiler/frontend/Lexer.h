@@ -1,0 +1,37 @@
+#pragma once
+
+#include "compiler/frontend/Source.h"
+
+#include <cstdint>
+
+namespace treadle::frontend {
+
+struct Token {
+  /// A reserved word is a Symbol.
+  enum class Kind : uint8_t { End, Name, Integer, Real, Symbol };
+  Kind kind = Kind::End;
+  Place place;
+  int64_t integer = 0;
+  double real = 0;
+};
+
+class Lexer {
+public:
+  explicit Lexer(const Source &source) : source_(&source), rest_(source.text) {}
+
+  Token next();
+
+private:
+  void skipBlanks();
+  Token take(Token::Kind kind, size_t length);
+  Token name();
+  Token number();
+  [[noreturn]] void rejectCharacter() const;
+
+  const Source *source_;
+  std::string_view rest_;
+  /// The end of the last token, where a missing one is reported.
+  size_t lastEnd_ = 0;
+};
+
+} // namespace treadle::frontend

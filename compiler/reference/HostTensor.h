@@ -1,0 +1,42 @@
+// Elements of a call's arguments in host memory.
+#pragma once
+
+#include "runtime/Numeric.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <string>
+
+namespace treadle {
+
+using NamedArguments = std::map<std::string, Argument, std::less<>>;
+
+/// Null if the argument was left out.
+inline const Tensor *findTensor(const NamedArguments &arguments, std::string_view name) {
+  const auto found = arguments.find(name);
+  return found == arguments.end() ? nullptr : std::get_if<Tensor>(&found->second);
+}
+
+/// The address at `indices` on the leading axes, and 0 on the others.
+inline std::byte *addressOf(const Tensor &tensor, std::span<const int64_t> indices) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < indices.size(); ++axis)
+    offset += indices[axis] * tensor.strides[axis];
+  return static_cast<std::byte *>(tensor.data) + offset * sizeOf(tensor.dtype);
+}
+
+inline bool contains(const Tensor &tensor, std::span<const int64_t> indices) {
+  for (size_t axis = 0; axis < indices.size(); ++axis)
+    if (indices[axis] < 0 || indices[axis] >= tensor.shape[axis])
+      return false;
+  return true;
+}
+
+/// An element of a tensor of integers, saturated to 32 bits.
+inline int64_t indexAt(const Tensor &tensor, std::span<const int64_t> indices) {
+  return std::clamp<int64_t>(loadInteger(tensor.dtype, addressOf(tensor, indices)), INT32_MIN,
+                             INT32_MAX);
+}
+
+} // namespace treadle

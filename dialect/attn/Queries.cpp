@@ -1,0 +1,170 @@
+#include "dialect/attn/Queries.h"
+
+#include "mlir/IR/Builders.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace treadle::attn {
+
+std::optional<DType> dtypeOf(mlir::Type stored) {
+  for (int i = 0; i <= static_cast<int>(DType::E5M2); ++i)
+    if (storedType(stored.getContext(), static_cast<DType>(i)) == stored)
+      return static_cast<DType>(i);
+  return std::nullopt;
+}
+
+mlir::Type storedType(mlir::MLIRContext *context, DType dtype) {
+  mlir::Builder types(context);
+  switch (dtype) {
+  case DType::Bool:
+    return types.getI1Type();
+  case DType::I8:
+  case DType::I16:
+  case DType::I32:
+    return types.getIntegerType(8 * sizeOf(dtype));
+  case DType::U8:
+    return types.getIntegerType(8, /*isSigned=*/false);
+  case DType::I64:
+    return types.getIndexType();
+  case DType::F16:
+    return types.getF16Type();
+  case DType::BF16:
+    return types.getBF16Type();
+  case DType::F32:
+    return types.getF32Type();
+  case DType::F64:
+    return types.getF64Type();
+  case DType::E4M3:
+    return types.getType<mlir::Float8E4M3FNType>();
+  case DType::E5M2:
+    return types.getType<mlir::Float8E5M2Type>();
+  }
+  return {};
+}
+
+mlir::Type readType(mlir::Type stored) {
+  mlir::Builder types(stored.getContext());
+  if (stored.isInteger(1) || stored.isF64())
+    return stored;
+  return stored.isIntOrIndex() ? mlir::Type(types.getI32Type()) : types.getF32Type();
+}
+
+bool isHeadElement(mlir::Type stored) {
+  return stored.isF16() || stored.isBF16() || stored.isSignlessInteger(8) ||
+         llvm::isa<mlir::Float8E4M3FNType, mlir::Float8E5M2Type>(stored);
+}
+
+llvm::SmallVector<ParameterAttr> parametersOf(mlir::Operation *kernel) {
+  llvm::SmallVector<ParameterAttr> all;
+  for (const char *list : {"parameters", "outputs"})
+    if (auto array = kernel->getAttrOfType<mlir::ArrayAttr>(list))
+      llvm::append_range(all, array.getAsRange<ParameterAttr>());
+  return all;
+}
+
+ParameterAttr findParameter(mlir::Operation *kernel, llvm::StringRef name) {
+  for (const ParameterAttr parameter : parametersOf(kernel))
+    if (parameter.getName() == name)
+      return parameter;
+  return {};
+}
+
+ParameterAttr leaderOf(TransformOp transform) {
+  for (const auto parameter : transform.getParameters().getAsRange<ParameterAttr>())
+    if (parameter.followsTokens())
+      return parameter;
+  return {};
+}
+
+llvm::SmallVector<mlir::Operation *> sliceOf(mlir::ValueRange roots) {
+  llvm::SetVector<mlir::Operation *> found;
+  const auto add = [&](mlir::ValueRange values) {
+    for (const mlir::Value value : values)
+      if (mlir::Operation *op = value.getDefiningOp())
+        found.insert(op);
+  };
+  add(roots);
+  for (size_t next = 0; next < found.size(); ++next) // NOLINT(modernize-loop-convert): it grows
+    add(found[next]->getOperands());
+  llvm::SmallVector<mlir::Operation *> slice(found.begin(), found.end());
+  llvm::sort(slice, [](auto *a, auto *b) { return a->isBeforeInBlock(b); });
+  return slice;
+}
+
+unsigned variationOf(mlir::Operation *op, unsigned ofOperands, ParameterAttr loaded) {
+  return llvm::TypeSwitch<mlir::Operation *, unsigned>(op)
+      .Case([](CoordOp coord) -> unsigned {
+        switch (coord.getWhich()) {
+        case Coordinate::QHead:
+        case Coordinate::KHead:
+          return ByHead;
+        case Coordinate::Channel:
+          return ByChannel;
+        case Coordinate::KPos:
+          return ByKey;
+        default:
+          return ByToken;
+        }
+      })
+      .Case([&](LoadOp) {
+        const size_t rank = loaded ? loaded.getShape().size() : 0;
+        return ByToken | (rank > 0 ? ByHead : 0) | (rank > 1 ? ByChannel : 0);
+      })
+      .Case([](PairOp) { return ByPair; })
+      .Case([&](RotateOp) { return (ofOperands & ~ByPair) | ByChannel; })
+      .Case([&](ReduceOp) { return ofOperands & ~ByChannel; })
+      .Case([](DotOp) { return ByToken | ByHead | ByKey; })
+      .Case([](WeightedSumOp) { return ByToken | ByHead | ByChannel; })
+      .Case([&](QueryElementOp) { return ofOperands | ByToken | ByHead; })
+      .Default(ofOperands);
+}
+
+llvm::DenseMap<mlir::Value, unsigned> variationsIn(TransformOp transform) {
+  llvm::DenseMap<mlir::Value, unsigned> variations;
+  for (mlir::Operation &op : transform.getBody().front()) {
+    unsigned ofOperands = 0;
+    for (const mlir::Value operand : op.getOperands())
+      ofOperands |= variations.lookup(operand);
+    auto load = llvm::dyn_cast<LoadOp>(op);
+    for (const mlir::Value result : op.getResults())
+      variations[result] = variationOf(
+          &op, ofOperands, load ? findParameter(transform, load.getTensor()) : ParameterAttr());
+  }
+  return variations;
+}
+
+std::string misplacedIn(llvm::StringRef region, mlir::Operation *op) {
+  const auto unless = [](bool allowed, const char *name) { return allowed ? "" : name; };
+  return llvm::TypeSwitch<mlir::Operation *, std::string>(op)
+      .Case([&](CoordOp coord) {
+        if (coord.getWhich() == Coordinate::KPos)
+          return unless(region == "keep" || region == "score", "k.pos");
+        return unless(coord.getWhich() != Coordinate::Channel || region == "query" ||
+                          region == "output",
+                      "channel");
+      })
+      .Case([&](DotOp) { return unless(region == "score", "dot(q, k)"); })
+      .Case([&](WeightedSumOp) { return unless(region == "output", "out"); })
+      .Case([&](QueryElementOp) { return unless(region == "query", "an element of q"); })
+      .Case<CoordRangeOp, ReadRangeOp>([&](auto) { return unless(region == "bounds", "a range"); })
+      .Default(std::string());
+}
+
+llvm::SmallVector<ParameterAttr> inputsOf(StoreOp store) {
+  llvm::SmallVector<ParameterAttr> inputs;
+  for (mlir::Operation *op : sliceOf(store->getOperands()))
+    if (auto load = llvm::dyn_cast<LoadOp>(op))
+      inputs.push_back(findParameter(store->getParentOp(), load.getTensor()));
+  return inputs;
+}
+
+RowShape shapeOf(StoreOp store) {
+  const ParameterAttr target = findParameter(store->getParentOp(), store.getTensor());
+  if (target.getShape().size() == 2)
+    return {target.getShape()[0], target.getShape()[1]};
+  for (const ParameterAttr input : inputsOf(store))
+    if (input.getShape().size() == 2)
+      return {target.getShape()[0], input.getShape()[1]};
+  return {target.getShape()[0], 0};
+}
+
+} // namespace treadle::attn

@@ -1,0 +1,73 @@
+// Facts about attn IR that its verifiers, producers and consumers share.
+#pragma once
+
+#include "dialect/attn/Attn.h"
+#include "treadle/tensor.h"
+
+namespace treadle::attn {
+
+inline constexpr int64_t maxHeads = 65536;
+inline constexpr int64_t maxTransformDim = 1024;
+
+/// The dtype of a stored element. `index` gives I64, the wider of its two.
+std::optional<DType> dtypeOf(mlir::Type stored);
+mlir::Type storedType(mlir::MLIRContext *context, DType dtype);
+/// The type of what `attn.read` gives from a table of `stored`.
+mlir::Type readType(mlir::Type stored);
+/// Whether attention's Q, K and V may hold `stored`. Outputs and a transform's rows may be f32 too.
+bool isHeadElement(mlir::Type stored);
+
+/// Those of an attention or a transform, outputs last.
+llvm::SmallVector<ParameterAttr> parametersOf(mlir::Operation *kernel);
+/// Null if there is none of that name.
+ParameterAttr findParameter(mlir::Operation *kernel, llvm::StringRef name);
+
+/// The first dense or ragged parameter, whose leading axes the others share.
+ParameterAttr leaderOf(TransformOp transform);
+
+/// A broken rule, and the parameter to blame.
+struct Violation {
+  std::string parameter;
+  std::string message;
+  std::string remedy;
+};
+
+/// The rules on the types of Q, K and V, alone and together.
+std::optional<Violation> checkHeads(HeadsAttr q, HeadsAttr k, HeadsAttr v, bool valuesInKeys);
+/// The rules on each of a transform's parameters, and between them.
+std::optional<Violation> checkTransformParameters(TransformOp transform);
+
+/// The ops that `roots` are computed from, theirs included, in the order of their block.
+llvm::SmallVector<mlir::Operation *> sliceOf(mlir::ValueRange roots);
+
+/// A set of the things that a value may vary with, beyond the request.
+enum Variation : uint8_t {
+  ByToken = 1,
+  ByHead = 2,
+  ByChannel = 4,
+  ByPair = 8,
+  ByKey = 16,
+};
+
+/// What `op`'s result varies with, given the union of what its operands do. In a transform the
+/// request counts as part of the token.
+unsigned variationOf(mlir::Operation *op, unsigned ofOperands, ParameterAttr loaded = {});
+llvm::DenseMap<mlir::Value, unsigned> variationsIn(TransformOp transform);
+
+/// How a spec spells `op` if the region of `attn.attention` of this name cannot hold it, else "".
+std::string misplacedIn(llvm::StringRef region, mlir::Operation *op);
+
+/// The heads and dim over which a store is evaluated. With no row behind it, `dim` is 0.
+struct RowShape {
+  int64_t heads = 0;
+  int64_t dim = 0;
+  bool operator==(const RowShape &) const = default;
+};
+RowShape shapeOf(StoreOp store);
+/// The tensors that a store's operands are computed from.
+llvm::SmallVector<ParameterAttr> inputsOf(StoreOp store);
+
+/// The rules that tie a store to its target, its inputs and the other stores.
+std::optional<Violation> checkStore(StoreOp store);
+
+} // namespace treadle::attn

@@ -1,0 +1,175 @@
+#include "dialect/attn/Queries.h"
+
+#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace treadle::attn {
+namespace {
+
+using mlir::failed;
+using mlir::failure;
+using mlir::LogicalResult;
+using mlir::success;
+
+LogicalResult report(mlir::Operation *op, const std::optional<Violation> &broken) {
+  return broken ? op->emitOpError(broken->message) : success();
+}
+
+LogicalResult verifyParameters(mlir::Operation *kernel) {
+  llvm::StringSet<> names;
+  for (const ParameterAttr parameter : parametersOf(kernel)) {
+    if (!names.insert(parameter.getName()).second)
+      return kernel->emitOpError("declares ") << parameter.getName() << " twice";
+    const mlir::Type element = parameter.getElement();
+    if (!dtypeOf(element) ||
+        (parameter.getKind() == ParameterKind::Scalar && readType(element) != element))
+      return kernel->emitOpError("parameter ") << parameter.getName() << " cannot be " << element;
+  }
+  return success();
+}
+
+/// Checks that an op that names a parameter agrees with its declaration.
+LogicalResult verifyUse(mlir::Operation *kernel, mlir::Operation *op) {
+  const auto check = [&](llvm::StringRef name, auto agrees) -> LogicalResult {
+    const ParameterAttr parameter = findParameter(kernel, name);
+    if (!parameter)
+      return op->emitOpError("names \"") << name << "\", which is not a parameter";
+    if (!agrees(parameter))
+      return op->emitOpError("does not agree with ") << parameter;
+    return success();
+  };
+  const auto checkTable = [&](auto use, size_t rank, mlir::Type result) {
+    return check(use.getTable(), [&](ParameterAttr table) {
+      return table.getKind() == ParameterKind::Table && table.getShape().size() == rank &&
+             table.getElement() == use.getStored() && readType(use.getStored()) == result;
+    });
+  };
+  return llvm::TypeSwitch<mlir::Operation *, LogicalResult>(op)
+      .Case([&](ArgOp arg) {
+        return check(arg.getName(), [&](ParameterAttr scalar) {
+          return scalar.getKind() == ParameterKind::Scalar && scalar.getElement() == arg.getType();
+        });
+      })
+      .Case([&](ReadOp read) { return checkTable(read, read.getIndices().size(), read.getType()); })
+      .Case([&](SearchOp search) { return checkTable(search, 1, search.getType()); })
+      .Case([&](ExtentOp extent) {
+        return check(extent.getTable(), [&](ParameterAttr tensor) {
+          if (tensor.getKind() == ParameterKind::Paged)
+            return extent.getAxis() < 2;
+          return tensor.getKind() == ParameterKind::Table &&
+                 extent.getAxis() < tensor.getShape().size();
+        });
+      })
+      .Case([&](LoadOp load) {
+        return check(load.getTensor(), [&](ParameterAttr tensor) {
+          const bool isRow = tensor.getShape().size() == 2;
+          return tensor.followsTokens() &&
+                 (isRow ? load.getType().isF32() : load.getType() == readType(tensor.getElement()));
+        });
+      })
+      .Case([&](StoreOp store) {
+        return check(store.getTensor(), [](ParameterAttr) { return true; });
+      })
+      .Default(success());
+}
+
+LogicalResult verifyBlock(mlir::Operation *kernel, llvm::StringRef name, mlir::Block &block,
+                          llvm::ArrayRef<mlir::Type> results) {
+  if (block.getNumArguments() != 0 || !llvm::isa<YieldOp>(block.back()) ||
+      !llvm::equal(block.back().getOperandTypes(), results))
+    return kernel->emitOpError("region '")
+           << name << "' must have no arguments and yield (" << results << ")";
+  const bool declaresParameters = kernel->hasAttr("parameters");
+  for (mlir::Operation &op : block) {
+    if (!llvm::is_contained({"attn", "arith", "math"}, op.getName().getDialectNamespace()))
+      return op.emitOpError("is not a scalar op");
+    if (declaresParameters && failed(verifyUse(kernel, &op)))
+      return failure();
+  }
+  return success();
+}
+
+bool belongsInTransform(mlir::Operation *op) {
+  if (auto coord = llvm::dyn_cast<CoordOp>(op))
+    return llvm::is_contained(
+        {Coordinate::Request, Coordinate::QRow, Coordinate::QHead, Coordinate::Channel},
+        coord.getWhich());
+  return misplacedIn("", op).empty();
+}
+
+LogicalResult verifyRotation(RotateOp rotate,
+                             const llvm::DenseMap<mlir::Value, unsigned> &variations) {
+  const PairingAttr pairing = rotate.getPairing();
+  if (pairing.getDim() < 2 || pairing.getDim() % 2 != 0 || pairing.getOffset() < 0 ||
+      pairing.getDim() > maxTransformDim || pairing.getOffset() > maxTransformDim)
+    return rotate.emitOpError("needs an even number of channels within a row");
+  if (((variations.lookup(rotate.getCos()) | variations.lookup(rotate.getSin())) & ByChannel) != 0)
+    return rotate.emitOpError("has an angle that depends on the channel");
+  return success();
+}
+
+bool takesPairs(mlir::OpOperand &operand) {
+  mlir::Operation *op = operand.getOwner();
+  if (llvm::isa<RotateOp>(op))
+    return operand.getOperandNumber() != 0;
+  return !llvm::isa<StoreOp, ReduceOp>(op);
+}
+
+} // namespace
+
+LogicalResult AttentionOp::verify() {
+  if (failed(report(*this, checkHeads(getQ(), getK(), getV(), getValuesInKeys()))))
+    return failure();
+  if (!isHeadElement(getOutType()) && !getOutType().isF32())
+    return emitOpError("cannot store ") << getOutType();
+  return verifyParameters(*this);
+}
+
+LogicalResult AttentionOp::verifyRegions() {
+  const mlir::Type f32 = mlir::Float32Type::get(getContext());
+  const mlir::Type i1 = mlir::IntegerType::get(getContext(), 1);
+  const auto check = [&](llvm::StringRef name, mlir::Region &region,
+                         llvm::ArrayRef<mlir::Type> results) {
+    if (region.empty())
+      return true;
+    for (mlir::Operation &op : region.front())
+      if (!misplacedIn(name, &op).empty()) {
+        op.emitOpError("cannot be in region '") << name << "'";
+        return false;
+      }
+    return succeeded(verifyBlock(*this, name, region.front(), results));
+  };
+  return success(check("query", getQuery(), f32) && check("keep", getKeep(), i1) &&
+                 check("score", getScore(), f32) && check("scale", getScale(), f32) &&
+                 check("sink", getSink(), f32) && check("output", getOutput(), f32) &&
+                 check("bounds", getBounds(), {i1, i1}));
+}
+
+LogicalResult TransformOp::verify() {
+  if (failed(verifyParameters(*this)))
+    return failure();
+  return report(*this, checkTransformParameters(*this));
+}
+
+LogicalResult TransformOp::verifyRegions() {
+  mlir::Block &body = getBody().front();
+  if (failed(verifyBlock(*this, "body", body, {})))
+    return failure();
+  const auto variations = variationsIn(*this);
+  for (mlir::Operation &op : body) {
+    if (!belongsInTransform(&op))
+      return op.emitOpError("cannot be in a transform");
+    for (mlir::OpOperand &operand : op.getOpOperands())
+      if ((variations.lookup(operand.get()) & ByPair) != 0 && !takesPairs(operand))
+        return op.emitOpError("uses a pair outside the angle of a rotation");
+    auto rotate = llvm::dyn_cast<RotateOp>(op);
+    if (rotate && failed(verifyRotation(rotate, variations)))
+      return failure();
+    auto store = llvm::dyn_cast<StoreOp>(op);
+    if (store && failed(report(store, checkStore(store))))
+      return failure();
+  }
+  return success();
+}
+
+} // namespace treadle::attn
