@@ -61,14 +61,16 @@ void lower(Lowering &l, AcquireOp op) {
 
 void lower(Lowering &l, CommitOp op) {
   const Slot slot(l, op);
-  const Val leader = l.lane() == 0;
-  for (auto [index, word] : llvm::enumerate(op.getMessage()))
-    storeVector(l, "shared", slot.message + static_cast<int>(4 * index), leader, 4, l.scalar(word));
-  if (op.getBytes() == 0)
-    arrive(l, slot.full, leader);
-  else
-    l.ptx(fmt::format("@$1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", op.getBytes()),
-          {slot.full, leader});
+  l.when(l.lane() == 0, [&] {
+    for (auto [index, word] : llvm::enumerate(op.getMessage()))
+      storeVector(l, "shared", slot.message + static_cast<int>(4 * index), l.boolean(true), 4,
+                  l.scalar(word));
+    if (op.getBytes() == 0)
+      arrive(l, slot.full, l.boolean(true));
+    else
+      l.ptx(fmt::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", op.getBytes()),
+            slot.full);
+  });
 }
 
 void lower(Lowering &l, WaitOp op) {

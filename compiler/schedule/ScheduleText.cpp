@@ -20,6 +20,7 @@ void eachField(HopperSchedule &s, auto visit) {
   visit("q_buffers", s.queryBuffers);
   visit("q_in_registers", s.queryInRegisters);
   visit("ping_pong", s.pingPong);
+  visit("overlap_softmax", s.overlapSoftmax);
   visit("overlap_tiles", s.overlapTiles);
 }
 

@@ -29,6 +29,8 @@ struct HopperSchedule : Tiling, TileOrder {
   bool queryInRegisters = false;
   /// Warpgroups take turns at the tensor cores.
   bool pingPong = true;
+  /// A warpgroup's exponentials overlap its own product with V.
+  bool overlapSoftmax = true;
   /// A tile's last product and its epilogue overlap the next tile's first step.
   bool overlapTiles = true;
 

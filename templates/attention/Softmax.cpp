@@ -39,10 +39,14 @@ Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
   b_.when(masked || anyNegated_, scores, [&] {
     b_.when(anyNegated_, scores,
             [&] { scores = b_.map([&] { return select(isNegated_, -scores, scores); }); });
-    const Val keys = bindKeys();
-    scores = b_.map([&] {
-      const Val exists = keys < bindings.coordinates.at(attn::Coordinate::KvLen);
-      return select(keep_.empty() ? exists : exists && keep_.evaluate(bindings), scores, hidden);
+    if (!keep_.empty()) {
+      bindKeys();
+      scores = b_.map([&] { return select(keep_.evaluate(bindings), scores, hidden); });
+    }
+    const Val kvLen = bindings.coordinates.at(attn::Coordinate::KvLen);
+    b_.when(firstKey + dots.regs().getColumns() > kvLen, scores, [&] {
+      const Val keys = bindKeys();
+      scores = b_.map([&] { return select(keys < kvLen, scores, hidden); });
     });
   });
   return scores;
