@@ -9,6 +9,14 @@
 
 namespace treadle {
 
+/// Where one request lies in the token axes of Q and K.
+struct RequestSpan {
+  int64_t qStart = 0;
+  int64_t qLength = 0;
+  int64_t kvStart = 0;
+  int64_t kvLength = 0;
+};
+
 /// The arguments of one call, which own their host memory. Whatever a kernel must not read holds
 /// NaN or a wild index, and results start poisoned, with guards around them.
 class Inputs {
@@ -23,11 +31,19 @@ public:
   std::span<const Argument> arguments() const { return arguments_; }
   Argument &operator[](std::string_view name);
   const Tensor &tensor(std::string_view name) const;
+  std::map<std::string, Argument, std::less<>> byName() const;
+  std::span<const RequestSpan> requests() const { return requests_; }
+  /// Makes an argument a new tensor, all poison.
+  const Tensor &allocate(std::string_view name, DType dtype, const std::vector<int64_t> &shape,
+                         Layout layout = Layout::Contiguous);
   /// The allocation that argument `index` is a view of. Empty for a scalar.
   std::span<std::byte> storage(size_t index) { return storage_[index]; }
   std::span<const std::byte> storage(size_t index) const { return storage_[index]; }
 
 private:
+  size_t indexOf(std::string_view name) const;
+
+  std::vector<RequestSpan> requests_;
   std::vector<std::string> names_;
   std::vector<Argument> arguments_;
   std::vector<std::vector<std::byte>> storage_;

@@ -1,11 +1,9 @@
 // Which tiles of one request and head the mask analysis skips, masks and takes whole.
 #pragma once
 
-#include "compiler/verify/Inputs.h"
+#include "compiler/verify/Mask.h"
 
 namespace treadle {
-
-enum class TileKind : uint8_t { Skipped, Partial, Full };
 
 struct MaskMap {
   std::string kernel;

@@ -1,8 +1,9 @@
 // Runs a generated kernel on made-up inputs and compares its results with the reference.
 #pragma once
 
-#include "compiler/Compile.h"
 #include "compiler/verify/Inputs.h"
+
+#include <functional>
 
 namespace treadle {
 
@@ -33,12 +34,9 @@ struct VerifyReport {
 /// to finish in seconds, a seeded sample of rows is compared.
 VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after);
 
-/// Launches a kernel on arguments in device memory. Throws an Error.
+/// Launches a kernel, with whatever target and schedule, on arguments in device memory. Throws an
+/// Error.
 using Launcher = std::function<void(std::span<const Argument>)>;
-
-/// Compiles `spec` on first need for the target and schedule of `request`, with no disk cache.
-/// `spec` and `device` must outlive the result.
-Launcher makeLauncher(const Spec &spec, const CompileRequest &request, Device &device);
 
 /// Uploads, launches, downloads and compares. `ordinal` is as for DeviceInputs.
 VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,

@@ -1,0 +1,38 @@
+// A spec's mask and the bounds derived from it, evaluated on the host.
+#pragma once
+
+#include "compiler/verify/Inputs.h"
+
+namespace treadle {
+
+enum class TileKind : uint8_t { Skipped, Partial, Full };
+
+/// Both ends of each range are included.
+struct Box {
+  using Range = std::pair<int64_t, int64_t>;
+  /// Of one KV head.
+  Range heads;
+  Range rows;
+  Range keys;
+};
+
+class Mask {
+public:
+  /// Throws an Error if `spec` is not attention. `inputs` must outlive the mask.
+  Mask(const Spec &spec, const Inputs &inputs);
+  ~Mask();
+
+  int64_t queryHeads() const;
+  int64_t groupSize() const;
+  /// Later questions are about this request.
+  void choose(int64_t index, const RequestSpan &request);
+  bool keeps(int64_t head, int64_t row, int64_t key);
+  /// What a kernel would conclude.
+  TileKind judge(const Box &box);
+
+private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+} // namespace treadle

@@ -1,0 +1,46 @@
+// How a kernel uses a parameter, which says what sizes and values are plausible for it.
+#pragma once
+
+#include "compiler/Spec.h"
+#include "dialect/attn/Attn.h"
+
+namespace treadle {
+
+/// The spec's `attn.attention` or `attn.transform`.
+mlir::Operation *kernelOf(const Spec &spec);
+
+/// What an index is computed from.
+struct IndexSources {
+  llvm::SmallVector<attn::Coordinate> coordinates;
+  bool pair = false;
+  bool search = false;
+  /// An element of a tensor.
+  bool data = false;
+
+  bool has(attn::Coordinate coordinate) const {
+    return llvm::is_contained(coordinates, coordinate);
+  }
+};
+
+struct Usage {
+  std::array<IndexSources, Tensor::maxRank> axes;
+  /// Tested for equality with another read, like a document's id.
+  bool isIdentity = false;
+  /// Compared with a constant.
+  bool isFlag = false;
+  /// Shifted or masked.
+  bool isBits = false;
+  bool isFactor = false;
+  bool isSearched = false;
+  /// Goes into an index of a table.
+  bool isIndex = false;
+  /// Goes into the page, or the row in a page, that a store writes.
+  bool picksPage = false;
+  bool picksRow = false;
+  bool isInMask = false;
+};
+
+/// By parameter name.
+std::map<std::string, Usage> findUsage(mlir::Operation *kernel);
+
+} // namespace treadle

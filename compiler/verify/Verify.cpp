@@ -1,0 +1,240 @@
+#include "compiler/verify/Verify.h"
+
+#include "compiler/verify/Random.h"
+#include "compiler/verify/Tolerance.h"
+#include "compiler/verify/Usage.h"
+#include "dialect/attn/Queries.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <cstring>
+
+namespace treadle {
+namespace {
+
+/// Multiply-adds that the reference and the error model get through in a few seconds.
+constexpr double referenceBudget = 1e9;
+
+/// Builds a report. Elements that the kernel may write are reset in a copy of its memory, so that
+/// whatever then differs from the inputs is a stray write.
+class Judge {
+public:
+  Judge(const Spec &spec, const Inputs &before, const Inputs &after)
+      : spec_(spec), before_(before), after_(after), reset_(after) {}
+
+  /// `error` is that of the value before it is stored.
+  void compare(const std::string &name, const Tensor &tensor, const Index &index, double expected,
+               double error) {
+    double actual = elementAt(tensor, index);
+    if (sizeOf(tensor.dtype) == 1)
+      expected = std::clamp(expected, isFloat(tensor.dtype) ? -maxValue(tensor.dtype) : -128,
+                            maxValue(tensor.dtype));
+    double tolerance =
+        std::isfinite(expected) ? error + halfUlp(tensor.dtype, std::abs(expected) + error) : 0;
+    double used = std::abs(actual - expected) / tolerance;
+    if (std::isinf(actual) && actual == roundTo(tensor.dtype, expected))
+      used = 0;
+    if (std::isnan(used))
+      used = INFINITY;
+    ++report_.compared;
+    report_.wrong += used > 1 ? 1 : 0;
+    if (used > mostUsed_) {
+      mostUsed_ = used;
+      report_.worst = {
+          name, {index.begin(), index.begin() + tensor.rank}, actual, expected, tolerance};
+    }
+  }
+
+  /// The kernel may write the `count` elements of a row from `index` on.
+  void allowWriting(const std::string &name, const Index &index, int64_t count) {
+    const Tensor &from = before_.tensor(name);
+    std::byte *source = addressOf(from, index);
+    std::byte *target = addressOf(reset_.tensor(name), index);
+    int64_t size = sizeOf(from.dtype);
+    int64_t step = from.strides[from.rank - 1] * size;
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(target + i * step, source + i * step, size);
+  }
+
+  VerifyReport finish() {
+    for (auto [index, parameter] : llvm::enumerate(spec_.interface().parameters)) {
+      std::span<const std::byte> was = before_.storage(index);
+      std::span<const std::byte> is = reset_.storage(index);
+      if (was.empty() || std::memcmp(was.data(), is.data(), was.size()) == 0)
+        continue;
+      const std::byte *changed = &*std::ranges::mismatch(was, is).in1;
+      report_.strayWrites.push_back(fmt::format(
+          "the kernel wrote to byte {} of '{}', which is no element of its results",
+          changed - static_cast<std::byte *>(before_.tensor(parameter.name).data), parameter.name));
+    }
+    return report_;
+  }
+
+  const Spec &spec() const { return spec_; }
+  const Inputs &before() const { return before_; }
+  const Inputs &after() const { return after_; }
+
+private:
+  const Spec &spec_;
+  const Inputs &before_;
+  const Inputs &after_;
+  Inputs reset_;
+  VerifyReport report_;
+  double mostUsed_ = -1;
+};
+
+const Tensor &allocateF64(Inputs &inputs, const std::string &name) {
+  Tensor like = inputs.tensor(name);
+  return inputs.allocate(name, DType::F64, {like.shape.begin(), like.shape.begin() + like.rank});
+}
+
+void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
+  const Tensor &out = judge.after().tensor("out");
+  std::vector<Argument> arguments(judge.before().arguments().begin(),
+                                  judge.before().arguments().end());
+  // Results are judged row by row as the reference makes them, so its tensors have one element.
+  double lastOutput = 0, rowLse = 0;
+  const Tensor *lse = nullptr;
+  for (auto [index, parameter] : llvm::enumerate(judge.spec().interface().parameters)) {
+    auto *result = parameter.written ? std::get_if<Tensor>(&arguments[index]) : nullptr;
+    if (!result)
+      continue;
+    *result = {parameter.name == "lse" ? &rowLse : &lastOutput, DType::F64, result->rank,
+               result->shape};
+    if (parameter.name == "lse")
+      lse = &judge.after().tensor("lse");
+  }
+
+  double work = 0;
+  for (const RequestSpan &request : judge.before().requests())
+    work += static_cast<double>(request.qLength) * static_cast<double>(request.kvLength);
+  work *= static_cast<double>(kernel.getQ().getCount() *
+                              (2 * (kernel.getQ().getDim() + kernel.getV().getDim()) + 64));
+  Random random(0);
+  auto indexOf = [&](int64_t request, int64_t token, int64_t head) {
+    return out.rank == 4 ? Index{request, token, head} : Index{token, head};
+  };
+  ErrorModel model(kernel);
+  ReferenceHooks hooks;
+  bool isFirst = true;
+  hooks.wants = [&](int64_t request, int64_t token, int64_t head) {
+    judge.allowWriting("out", indexOf(request, token, head), out.shape[out.rank - 1]);
+    if (lse)
+      judge.allowWriting("lse", indexOf(request, token, head), 1);
+    return std::exchange(isFirst, false) || random.chance(referenceBudget / work);
+  };
+  hooks.observe = [&](const AttentionRow &row) {
+    ErrorModel::RowErrors errors = model.errorsOf(row);
+    Index index = indexOf(row.request, row.token, row.head);
+    if (lse)
+      judge.compare("lse", *lse, index, rowLse, errors.lse + 0x1p-22 * std::abs(rowLse));
+    for (int64_t &channel = index[out.rank - 1]; channel < std::ssize(row.sums); ++channel)
+      judge.compare("out", out, index, row.outputAt(channel, row.sums[channel]),
+                    errors.outputs[channel]);
+  };
+  runReference(judge.spec(), arguments, hooks);
+}
+
+/// Marks an element of the reference's results that it did not write.
+constexpr double unwritten = 0x1.2345p900;
+
+/// The reference's unrounded results, with every row of heads multiplied by `gain` first.
+Inputs transformExactly(const Judge &judge, attn::TransformOp kernel, double gain) {
+  Inputs exact = judge.before();
+  for (auto [index, parameter] : llvm::enumerate(judge.spec().interface().parameters)) {
+    attn::ParameterAttr declared = attn::findParameter(kernel, parameter.name);
+    bool isRows = declared.followsTokens() && declared.getShape().size() == 2;
+    if (!parameter.written && (!isRows || gain == 1))
+      continue;
+    const Tensor &stored = judge.before().tensor(parameter.name);
+    bool isRead = !parameter.result && declared.followsTokens();
+    fill(allocateF64(exact, parameter.name), [&](const Index &at) {
+      return isRead ? elementAt(stored, at) * (isRows ? gain : 1) : unwritten;
+    });
+  }
+  runReference(judge.spec(), exact.arguments());
+  return exact;
+}
+
+void judgeTransform(Judge &judge, attn::TransformOp kernel) {
+  namespace math = mlir::math;
+  // Angles may be off by 1e-6, and the products of a rotation may cancel: so errors are in
+  // proportion to the largest element of a row.
+  double rowError = kernel.getOps<math::TanhOp>().empty() ? 0x1p-18 : 0x1p-10;
+  Inputs exact = transformExactly(judge, kernel, 1);
+  // Where the spec itself rounds, an error that small may decide which way.
+  std::vector<Inputs> nearby;
+  if (llvm::any_of(kernel.getOps(), [](mlir::Operation &op) {
+        return mlir::isa<math::TruncOp, math::FloorOp, math::CeilOp, math::RoundEvenOp>(op) &&
+               op.getResult(0).getType().isF32();
+      }))
+    for (double sign : {-1, 1})
+      nearby.push_back(transformExactly(judge, kernel, 1 + sign * 128 * rowError));
+
+  for (const Parameter &parameter : judge.spec().interface().parameters) {
+    if (!parameter.written)
+      continue;
+    const std::string &name = parameter.name;
+    const Tensor &expected = exact.tensor(name);
+    const Tensor &actual = judge.after().tensor(name);
+    int last = expected.rank - 1;
+    int64_t width =
+        attn::findParameter(kernel, name).getShape().size() == 2 ? expected.shape[last] : 1;
+    forEachElement(width == 1 ? expected : narrow(expected, last, 0, 1), [&](Index at, void *row) {
+      std::span values(static_cast<const double *>(row), width);
+      if (values.front() == unwritten)
+        return;
+      judge.allowWriting(name, at, width);
+      // A lone number, such as a log of a sum, has no row to show the size of what made it.
+      double largest = width == 1 ? 1 : 0;
+      for (double value : values)
+        largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
+      for (double value : values) {
+        double error = rowError * largest;
+        for (const Inputs &other : nearby)
+          error += std::abs(elementAt(other.tensor(name), at) - value);
+        judge.compare(name, actual, at, value, error);
+        ++at[last];
+      }
+    });
+  }
+}
+
+} // namespace
+
+std::string VerifyReport::summary() const {
+  std::string text = wrong == 0 ? fmt::format("{} elements agree with the reference", compared)
+                                : fmt::format("{} of {} elements are wrong", wrong, compared);
+  if (compared > 0)
+    text +=
+        fmt::format("\nworst: {}[{}] is {:.7g}, expected {:.7g} within {:.2g}", worst.tensor,
+                    fmt::join(worst.index, ", "), worst.actual, worst.expected, worst.tolerance);
+  if (std::isnan(worst.expected))
+    text += "\nthe spec itself gives NaN on these inputs; set its arguments to values that suit it";
+  for (const std::string &stray : strayWrites)
+    text += "\n" + stray;
+  return text;
+}
+
+VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after) {
+  Judge judge(spec, before, after);
+  if (auto attention = mlir::dyn_cast<attn::AttentionOp>(kernelOf(spec)))
+    judgeAttention(judge, attention);
+  else
+    judgeTransform(judge, mlir::cast<attn::TransformOp>(kernelOf(spec)));
+  return judge.finish();
+}
+
+VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,
+                    const Launcher &launch) {
+  DeviceInputs onDevice(inputs, device, ordinal);
+  launch(onDevice.arguments());
+  Inputs after = inputs;
+  onDevice.download(after);
+  return compareWithReference(spec, inputs, after);
+}
+
+} // namespace treadle

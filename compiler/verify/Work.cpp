@@ -1,0 +1,78 @@
+#include "compiler/verify/Elements.h"
+#include "compiler/verify/Mask.h"
+#include "compiler/verify/Usage.h"
+#include "dialect/attn/Queries.h"
+
+namespace treadle {
+namespace {
+
+/// Beyond this many pairs of a query and a key, evenly spaced rows stand for the others.
+constexpr double maxPairsCounted = 1 << 22;
+
+double bytesOf(const Tensor &tensor) {
+  return static_cast<double>(elementCount(tensor) * sizeOf(tensor.dtype));
+}
+
+/// The bytes of one token of a tensor of heads.
+double tokenBytes(const Tensor &tensor) {
+  return static_cast<double>(tensor.shape[tensor.rank - 2] * tensor.shape[tensor.rank - 1] *
+                             sizeOf(tensor.dtype));
+}
+
+Work attentionWork(const Spec &spec, attn::AttentionOp kernel, const Inputs &inputs) {
+  Mask mask(spec, inputs);
+  double queryBytes = tokenBytes(inputs.tensor("q")) + tokenBytes(inputs.tensor("out"));
+  double keyBytes = tokenBytes(inputs.tensor("k")) +
+                    (kernel.getValuesInKeys() ? 0 : tokenBytes(inputs.tensor("v")));
+  auto flopsPerPair = static_cast<double>(2 * (kernel.getQ().getDim() + kernel.getV().getDim()));
+  double pairsPerRequest = maxPairsCounted / static_cast<double>(inputs.requests().size());
+
+  Work work;
+  for (auto [index, request] : llvm::enumerate(inputs.requests())) {
+    mask.choose(static_cast<int64_t>(index), request);
+    int64_t rows = request.qLength * mask.queryHeads();
+    int64_t affordable = static_cast<int64_t>(pairsPerRequest) / (request.kvLength + 1);
+    int64_t samples = std::min(rows, std::max<int64_t>(affordable, 1));
+    std::vector<bool> isSeen(request.kvLength);
+    double kept = 0;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      int64_t row = request.qLength * (2 * sample + 1) / (2 * samples);
+      for (int64_t key = 0; key < request.kvLength; ++key)
+        if (mask.keeps(sample % mask.queryHeads(), row, key)) {
+          isSeen[key] = true;
+          ++kept;
+        }
+    }
+    if (samples > 0)
+      work.flops += flopsPerPair * kept * static_cast<double>(rows) / static_cast<double>(samples);
+    work.bytes += queryBytes * static_cast<double>(request.qLength) +
+                  keyBytes * static_cast<double>(llvm::count(isSeen, true));
+  }
+  return work;
+}
+
+Work transformWork(attn::TransformOp kernel, const Inputs &inputs) {
+  double tokens = 0;
+  for (const RequestSpan &request : inputs.requests())
+    tokens += static_cast<double>(request.qLength);
+  Work work;
+  llvm::DenseSet<mlir::StringAttr> loaded;
+  for (auto load : kernel.getOps<attn::LoadOp>())
+    if (loaded.insert(load.getTensorAttr()).second)
+      work.bytes += bytesOf(inputs.tensor(load.getTensor()));
+  for (auto store : kernel.getOps<attn::StoreOp>()) {
+    const Tensor &target = inputs.tensor(store.getTensor());
+    work.bytes += store.getSlot().empty() ? bytesOf(target) : tokens * tokenBytes(target);
+  }
+  return work;
+}
+
+} // namespace
+
+Work countWork(const Spec &spec, const Inputs &inputs) {
+  if (auto attention = mlir::dyn_cast<attn::AttentionOp>(kernelOf(spec)))
+    return attentionWork(spec, attention, inputs);
+  return transformWork(mlir::cast<attn::TransformOp>(kernelOf(spec)), inputs);
+}
+
+} // namespace treadle
