@@ -1,0 +1,102 @@
+// Random masks, scores, types, shapes and storage together. A seed gives one whole case.
+#include "tests/unit/kernels/Harness.h"
+#include "tests/unit/support/RandomExpressions.h"
+
+namespace treadle::test {
+namespace {
+
+int fromEnvironment(const char *name, int fallback) {
+  const char *text = std::getenv(name);
+  return text ? std::stoi(text) : fallback;
+}
+
+std::string randomBody(Random &random) {
+  RandomExpressions expressions(random);
+  std::string body;
+  if (random.chance(0.85)) {
+    body += random.chance(0.3) ? "keep k.pos <= q.pos and " : "keep ";
+    body += expressions.predicate(random.pick({0, 1, 1, 2}));
+  }
+  if (random.chance(0.7))
+    body += "\n  score " + expressions.score(random.pick({0, 1, 2, 3}));
+  if (random.chance(0.15))
+    body += "\n  query q * x + 0.5 * q[D - 1 - channel]";
+  if (random.chance(0.2))
+    body += "\n  weights softmax(sink = gains[q.head])";
+  if (random.chance(0.2))
+    body += "\n  output out * x + gains[channel]";
+  return body;
+}
+
+AttentionText randomText(Random &random) {
+  const char *wide = random.pick({"f16", "bf16"});
+  auto type = [&](double narrow) {
+    return random.chance(narrow) ? random.pick({"e4m3", "e5m2", "i8"}) : wide;
+  };
+  auto dim = [&] {
+    return random.chance(0.25) ? static_cast<int>(random.between(1, 256))
+                               : random.pick({32, 64, 64, 80, 96, 128, 128, 192, 256});
+  };
+  AttentionText text{.parameters = RandomExpressions::parameters,
+                     .body = randomBody(random),
+                     .qStorage = random.pick({"dense", "ragged"}),
+                     .kvStorage = random.pick({"dense", "ragged", "paged"}),
+                     .qType = type(0.1),
+                     .kType = type(0.25),
+                     .outType = random.chance(0.15) ? "f32" : type(0.1),
+                     .qHeads = random.pick({1, 1, 2, 3, 4, 8}),
+                     .kvHeads = random.pick({1, 1, 2}),
+                     .dim = dim()};
+  text.qHeads *= text.kvHeads;
+  if (random.chance(0.1))
+    text.vType = type(0.5);
+  if (random.chance(0.2)) {
+    text.vDim = dim();
+    text.valuesInKeys = text.vDim <= text.dim && random.chance(0.5);
+  }
+  return text;
+}
+
+Problem randomProblem(Random &random, const AttentionText &text) {
+  Problem problem{.pageSize = random.pick({1, 2, 7, 16, 16, 48, 64, 256}),
+                  .layout = random.pick({Layout::Contiguous, Layout::Contiguous, Layout::Padded,
+                                         Layout::HeadsFirst, Layout::Contiguous, Layout::Padded,
+                                         Layout::Misaligned, Layout::Scattered}),
+                  .wideIndices = random.chance(0.3),
+                  .gaps = random.chance(0.3),
+                  .withLse = random.chance(0.7)};
+  int64_t longest = random.pick({1, 4, 16, 400 / text.qHeads, 400 / text.qHeads});
+  int64_t shared = random.between(longest / 2 + 1, longest);
+  for (int64_t left = random.between(1, longest > 16 ? 2 : 4); left > 0; --left) {
+    problem.qLengths.push_back(text.qStorage == "dense" ? shared : random.between(0, longest));
+    problem.kvLengths.push_back(
+        random.between(0, random.pick({20, 300, longest > 16 ? 400 : 1200})));
+  }
+  if (random.chance(0.2))
+    problem.values["a"] = random.pick({"0", "-1", "2147483647", "-2147483648"});
+  if (random.chance(0.1))
+    problem.values["batch_invariant"] = "true";
+  return problem;
+}
+
+class RandomSpecTest : public testing::TestWithParam<int> {};
+
+TEST_P(RandomSpecTest, MatchesTheReference) {
+  uint64_t seed = GetParam();
+  Random random(seed);
+  AttentionText text = randomText(random);
+  Problem problem = randomProblem(random, text);
+  problem.seed = seed;
+  Trial trial(text, problem, {targets()[seed % targets().size()], random.pick({1, 3}), seed});
+  EXPECT_TRUE(trial.matchesReference());
+}
+
+auto seeds() {
+  int first = fromEnvironment("TREADLE_TEST_SEED", 0);
+  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 30));
+}
+
+INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(), testing::PrintToStringParamName());
+
+} // namespace
+} // namespace treadle::test

@@ -1,0 +1,180 @@
+#include "compiler/verify/Mask.h"
+#include "tests/unit/support/AttentionText.h"
+#include "tests/unit/support/RandomExpressions.h"
+
+#include <gtest/gtest.h>
+
+namespace treadle::test {
+namespace {
+
+constexpr int64_t maxLength = (int64_t{1} << 31) - 1025;
+
+TileKind bruteForce(Mask &mask, const Box &box) {
+  bool some = false, all = true;
+  for (int64_t head = box.heads.first; head <= box.heads.second; ++head)
+    for (int64_t row = box.rows.first; row <= box.rows.second; ++row)
+      for (int64_t key = box.keys.first; key <= box.keys.second; ++key) {
+        bool kept = mask.keeps(head, row, key);
+        some |= kept;
+        all &= kept;
+      }
+  return all ? TileKind::Full : some ? TileKind::Partial : TileKind::Skipped;
+}
+
+class BoundsTest : public testing::Test {
+protected:
+  void load(const std::string &body) {
+    spec = AttentionText{.parameters = RandomExpressions::parameters,
+                         .body = body,
+                         .qStorage = "ragged",
+                         .kvStorage = "ragged",
+                         .qHeads = 4,
+                         .kvHeads = 2,
+                         .dim = 1}
+               .parse();
+    inputs.emplace(*spec, Problem{.qLength = 60, .kvLength = 90, .seed = ++seed});
+  }
+
+  /// Makes a mask with these arguments, for a request of ordinary or of extreme lengths.
+  void choose(int64_t a, int64_t b, bool isExtreme) {
+    (*inputs)["a"] = a;
+    (*inputs)["b"] = b;
+    (*inputs)["on"] = random.chance(0.5);
+    auto length = [&] {
+      return isExtreme && random.chance(0.6) ? maxLength : random.between(1, 120);
+    };
+    request = {.qLength = length(), .kvLength = length()};
+    request.qStart = random.pick<int64_t>({0, maxLength - request.qLength});
+    request.kvStart = random.pick<int64_t>({0, maxLength - request.kvLength});
+    mask.emplace(*spec, *inputs);
+    mask->choose(1, request);
+    arguments =
+        fmt::format("a {}, b {}, lengths {} and {}", a, b, request.qLength, request.kvLength);
+  }
+
+  /// Near either end of the axis.
+  Box::Range rangeIn(int64_t length) {
+    int64_t first = random.between(0, std::min<int64_t>(length - 1, 130));
+    first = random.chance(0.5) ? first : length - 1 - first;
+    return {first, std::min(first + random.pick({0, 1, 3, 11}), length - 1)};
+  }
+
+  Box randomBox() {
+    return {random.pick<Box::Range>({{0, 0}, {2, 3}}), rangeIn(request.qLength),
+            rangeIn(request.kvLength)};
+  }
+
+  std::string describe(const Box &box) const {
+    return fmt::format("{}; heads {}..{}, rows {}..{}, keys {}..{}", arguments, box.heads.first,
+                       box.heads.second, box.rows.first, box.rows.second, box.keys.first,
+                       box.keys.second);
+  }
+
+  /// Returns how many boxes got a verdict other than "partial".
+  int checkSoundness(const std::string &body) {
+    load(body);
+    int decided = 0;
+    for (int round = 0; round < 4; ++round) {
+      auto argument = [&] {
+        return random.pick<int64_t>({0, 1, -1, 5, 16, 33, 70, -20, INT32_MAX, INT32_MIN, 1 << 30});
+      };
+      int64_t a = argument();
+      choose(a, argument(), round % 2 == 1);
+      for (int trial = 0; trial < 25; ++trial) {
+        Box box = randomBox();
+        // A box that holds this one, as a bisection would ask about, with its end past the keys.
+        Box wide = box;
+        wide.keys = {random.between(0, box.keys.first),
+                     random.between(box.keys.second, std::min(request.kvLength + 1022, maxLength))};
+        for (const Box &asked : {box, wide}) {
+          TileKind verdict = mask->judge(asked);
+          if (verdict == TileKind::Partial)
+            continue;
+          ++decided;
+          if (verdict != bruteForce(*mask, box)) {
+            ADD_FAILURE() << body << "\n" << describe(asked);
+            return decided;
+          }
+        }
+      }
+    }
+    return decided;
+  }
+
+  uint64_t seed = 0;
+  Random random{1};
+  std::shared_ptr<const Spec> spec;
+  std::optional<Inputs> inputs;
+  std::optional<Mask> mask;
+  RequestSpan request;
+  std::string arguments;
+};
+
+TEST_F(BoundsTest, AreSoundOnRandomPredicates) {
+  constexpr int predicates = 600;
+  int decided = 0;
+  for (int i = 0; i < predicates && !HasFailure(); ++i)
+    decided += checkSoundness("keep " + RandomExpressions(random).predicate(1 + i % 3));
+  // Answering "partial" every time would be sound too.
+  EXPECT_GT(decided, predicates * 200 / 3);
+}
+
+TEST_F(BoundsTest, AreSoundOnFloats) {
+  for (const char *real : {"f32(a)", "1 / f32(a)", "-1 / f32(b)", "f32(a) / f32(b)", "f64(a) * x"})
+    for (const char *keep :
+         {"k.pos < r * (q.pos - 30)", "not (r * (k.pos - 30) <= inf)", "(q.pos - k.pos) / r >= 2",
+          "k.pos + r == q.pos", "r - k.pos != q.row", "i32(r * k.pos) < q.pos",
+          "gains[k.pos] * r > 0", "max(r, k.pos) > 20"})
+      for (int repeat = 0; repeat < 3; ++repeat)
+        checkSoundness(fmt::format("let r = {} keep {}", real, keep));
+}
+
+class ExactBoundsTest : public BoundsTest, public testing::WithParamInterface<const char *> {};
+
+TEST_P(ExactBoundsTest, AgreeWithBruteForce) {
+  load(std::string("keep ") + GetParam());
+  for (int round = 0; round < 12; ++round) {
+    choose(random.between(1, 40), random.between(1, 90), false);
+    for (int trial = 0; trial < 150; ++trial) {
+      Box box = randomBox();
+      ASSERT_EQ(mask->judge(box), bruteForce(*mask, box)) << describe(box);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Masks, ExactBoundsTest,
+    testing::Values("k.pos <= q.pos", "k.pos <= q.row", "not (q.pos - k.pos < 0)",
+                    "k.pos <= q.pos and q.pos - k.pos < a", "k.pos <= q.pos < k.pos + a",
+                    "abs(q.pos - k.pos) < a", "k.pos <= q.pos or k.pos < b",
+                    "k.pos <= q.pos or k.pos < limits[request]", "q.pos // 16 == k.pos // 16",
+                    "k.pos <= q.pos and q.pos // a == k.pos // a",
+                    "k.pos <= q.pos and q.pos // 24 * 24 <= k.pos", "k.pos % 24 < 8",
+                    "k.pos % 16 == 0", "k.pos // 8 % 4 == 0", "k.pos < 0.5 * q.pos",
+                    "3 * k.pos - q.pos < 2 * k.pos + q.row - a + 5 * q.head",
+                    "k.pos + q.row < q.pos", "flags[q.row // 8, k.pos // 8]",
+                    "select(on, k.pos <= q.pos, true)"));
+
+TEST_F(BoundsTest, AWindowOfAnySizeIsExact) {
+  load("keep k.pos <= q.pos and q.pos - k.pos < a");
+  choose(INT32_MAX, 0, false);
+  mask->choose(0, {.qLength = 128, .kvLength = maxLength});
+  EXPECT_EQ(mask->judge({{0, 1}, {0, 127}, {0, maxLength - 128}}), TileKind::Full);
+  choose(-1, 0, false);
+  mask->choose(0, {.qLength = 128, .kvLength = maxLength});
+  EXPECT_EQ(mask->judge({{0, 1}, {0, 127}, {0, maxLength - 128}}), TileKind::Skipped);
+}
+
+TEST_F(BoundsTest, SortedDocumentsAreExact) {
+  load("keep ids[request, q.row] == ids[request, k.pos]");
+  fill(inputs->tensor("ids"), [](const Index &at) { return at[1] / 20; });
+  choose(0, 0, false);
+  mask->choose(1, request = {.qLength = 60, .kvLength = 90});
+  for (int trial = 0; trial < 500; ++trial) {
+    Box box = randomBox();
+    ASSERT_EQ(mask->judge(box), bruteForce(*mask, box)) << describe(box);
+  }
+}
+
+} // namespace
+} // namespace treadle::test
