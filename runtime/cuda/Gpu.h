@@ -24,7 +24,8 @@ public:
   /// Captures what `enqueue` puts on the stream that it is given in a graph, replays that `replays`
   /// times, and returns the microseconds that the GPU took for each replay. What `before` enqueues
   /// runs ahead of each replay, and is not timed.
-  virtual std::vector<double> timeGraph(const Work &enqueue, int replays, const Work &before) = 0;
+  virtual std::vector<double> timeGraph(const Work &enqueue, int replays,
+                                        const Work &before = {}) = 0;
 };
 
 /// Opens the driver on first use. Thread-safe.
