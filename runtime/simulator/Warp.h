@@ -37,8 +37,14 @@ struct MatrixQueue {
   };
   /// By register row. Empty until the warp first fences.
   std::vector<Use> uses;
-  /// The last operation of each committed group that has not been waited for.
-  std::vector<uint32_t> groups;
+  /// What has happened once an operation has ended: it, and all that the four warps did before it.
+  struct Ending {
+    uint32_t operation = 0;
+    History history;
+  };
+  Ending last;
+  /// Of each committed group that has not been waited for.
+  std::vector<Ending> groups;
   uint32_t issued = 0;
   uint32_t retired = 0;
   uint32_t fences = 0;

@@ -138,8 +138,14 @@ private:
       if (&member->instruction() != &in || member->get(in[right_], 0) != warp.get(in[right_], 0))
         member->fault(0, "the warps of a warpgroup differ in their wgmma or in its B descriptor");
     compute(group, in);
+    MatrixQueue::Ending ending{warp.matrices.issued};
+    ending.history.seen.advance(momentOf(warp, ending.operation));
     for (Warp *member : group)
+      member->release(ending.history);
+    for (Warp *member : group) {
+      member->matrices.last = ending;
       member->meeting = Warp::Meeting::Released;
+    }
     block.signal();
   }
 
@@ -213,7 +219,7 @@ void fence(Warp &warp, const Instruction &, Mask) {
 }
 
 void commit(Warp &warp, const Instruction &, Mask) {
-  warp.matrices.groups.push_back(warp.matrices.issued);
+  warp.matrices.groups.push_back(warp.matrices.last);
 }
 
 void retire(Warp &warp, size_t leftPending) {
@@ -221,9 +227,9 @@ void retire(Warp &warp, size_t leftPending) {
   if (queue.groups.size() <= leftPending)
     return;
   const auto firstPending = queue.groups.end() - static_cast<ptrdiff_t>(leftPending);
-  queue.retired = firstPending[-1];
+  queue.retired = firstPending[-1].operation;
+  warp.history.join(firstPending[-1].history);
   queue.groups.erase(queue.groups.begin(), firstPending);
-  warp.history.seen.advance(momentOf(warp, queue.retired));
 }
 
 } // namespace

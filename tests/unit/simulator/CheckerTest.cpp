@@ -197,6 +197,13 @@ TEST(Ring, EarlyRelease) {
                         {"this TMA write", "not ordered after the wgmma read by warpgroup 0"}));
 }
 
+TEST(Ring, OneThreadReleasesWhatItsWarpgroupReadBeforeTheProduct) {
+  const std::string read = "ld.shared.u32 %r20, [%r1];";
+  EXPECT_TRUE(gives(edited(ring(), waitUntilFull, waitUntilFull + read), ringSum));
+  EXPECT_TRUE(failsWith(edited(ring(), waitForProduct, read + waitForProduct),
+                        {"shared-memory race", "TMA write", read}));
+}
+
 TEST(Ring, WrongParityOrByteCount) {
   EXPECT_TRUE(failsWith(edited(ring(), waitUntilEmpty, waitFor("%r2+16", "%r3")),
                         {"deadlock", "parity 0 of mbarrier 0xc10", "mbarrier.try_wait"}));
