@@ -1,0 +1,21 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(treadle_python NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(treadle_python PRIVATE treadle treadle_options)
+
+# The build's python/ folder holds an importable package whose sources are links to the checkout.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/treadle)
+set_target_properties(treadle_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/treadle treadle/*)
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/treadle/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()
+
+install(TARGETS treadle_python treadle
+  LIBRARY DESTINATION treadle COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)

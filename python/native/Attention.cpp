@@ -1,0 +1,258 @@
+#include "python/native/Attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace treadle::python {
+namespace {
+
+/// The arguments as treadle/_attention.py passes them: the kernel's own, then the options.
+// clang-format off
+enum Slot : uint8_t {
+  Q, K, V, Window, ScoreScale, Softcap, AlibiSlopes, Bias, Sinks, QStarts, QLens, KvStarts, KvLens,
+  PageTable, QScale, KScale, VScale, Out, Lse, OutScale, MaxQLen, BatchInvariant,
+  Causal, OutDType, ReturnLse, Schedule, Stream, Workspace, BackendName, Target, CheckValues,
+  SlotCount
+};
+constexpr std::array<std::string_view, Causal> names = {
+  "q", "k", "v", "window", "scale", "softcap", "alibi_slopes", "bias", "sinks", "q_starts",
+  "q_lens", "kv_starts", "kv_lens", "page_table", "q_scale", "k_scale", "v_scale", "out", "lse",
+  "out_scale", "max_q_len", "batch_invariant"};
+// clang-format on
+
+constexpr int64_t greatestInt = std::numeric_limits<int>::max();
+
+/// One call's arguments, and the spec that they ask for.
+class Request {
+public:
+  explicit Request(const nb::args &arguments)
+      : objects_(checked(arguments)), call({object(Stream), object(Workspace), object(BackendName),
+                                            object(Target), object(CheckValues)}) {
+    for (Slot slot : {Q, K, V})
+      values[slot] = call.tensor(names[slot], object(slot));
+    for (size_t slot = Window; slot < BatchInvariant; ++slot)
+      if (!object(slot).is_none())
+        values[slot] = call.argument(names[slot], object(slot), slot == Out || slot == Lse);
+    if (flagOf(names[BatchInvariant], object(BatchInvariant)))
+      values[BatchInvariant] = true;
+    describeHeads();
+    describeScores();
+    describeOutput();
+  }
+
+  nb::handle object(size_t slot) const { return PyTuple_GET_ITEM(objects_.ptr(), slot); }
+  bool given(size_t slot) const { return !std::holds_alternative<std::monostate>(values[slot]); }
+
+private:
+  static nb::handle checked(const nb::args &arguments) {
+    if (arguments.size() != SlotCount)
+      throw Error(ErrorKind::Internal, "the treadle package does not match its native module");
+    return arguments;
+  }
+
+  Tensor &tensor(Slot slot) {
+    auto *found = std::get_if<Tensor>(&values[slot]);
+    if (!found)
+      refuse("'{}' must be an array, not a number", names[slot]);
+    return *found;
+  }
+
+  HeadsSpec heads(Slot slot, Storage storage, Slot scale) {
+    const Tensor &x = tensor(slot);
+    if (x.rank != (storage == Storage::Ragged ? 3 : 4))
+      refuse("'{}' must be {}, but has shape {}", names[slot], layoutOf(slot, storage),
+             describeShape(x));
+    auto size = [&](int axis) { return int(std::min(x.shape[x.rank + axis], greatestInt)); };
+    return {x.dtype, size(-2), size(-1), storage, scaleKind(scale)};
+  }
+
+  static std::string layoutOf(Slot slot, Storage storage) {
+    std::string_view starts = names[slot == Q ? QStarts : KvStarts];
+    if (storage == Storage::Dense)
+      return fmt::format("[batch, seq, heads, dim], or [tokens, heads, dim] with {}", starts);
+    if (storage == Storage::Ragged)
+      return fmt::format("[tokens, heads, dim] when {} is given", starts);
+    return "[pages, page_size, heads, dim] when page_table is given";
+  }
+
+  Scale scaleKind(Slot slot) {
+    auto *x = std::get_if<Tensor>(&values[slot]);
+    if (!x)
+      return given(slot) ? Scale::Number : Scale::None;
+    if (x->rank == 0) {
+      x->rank = 1;
+      x->shape[0] = 1;
+    }
+    return x->shape[0] == 1 ? Scale::PerTensor : Scale::PerHead;
+  }
+
+  void describeHeads() {
+    if (given(PageTable) && given(KvStarts))
+      refuse("'kv_starts' and 'page_table' cannot both be given: K and V are ragged or paged");
+    Storage keys = given(PageTable)  ? Storage::Paged
+                   : given(KvStarts) ? Storage::Ragged
+                                     : Storage::Dense;
+    spec.q = heads(Q, given(QStarts) ? Storage::Ragged : Storage::Dense, QScale);
+    spec.k = heads(K, keys, KScale);
+    spec.v = heads(V, keys, VScale);
+    const Tensor &k = tensor(K);
+    const Tensor &v = tensor(V);
+    spec.valuesInKeys = spec.v.dim < spec.k.dim && k.data && v.data == k.data &&
+                        v.dtype == k.dtype && v.strides == k.strides &&
+                        std::equal(v.shape.begin(), v.shape.begin() + v.rank - 1, k.shape.begin());
+    if (spec.valuesInKeys)
+      values[V] = {};
+  }
+
+  void describeScores() {
+    spec.causal = flagOf("causal", object(Causal));
+    spec.window = given(Window);
+    spec.softcap = given(Softcap);
+    if (auto *window = std::get_if<int64_t>(&values[Window])) {
+      if (*window < 1)
+        refuse("'window' must be at least 1, or None for no window, but is {}", *window);
+      *window = std::min(*window, greatestInt);
+    }
+    if (auto *cap = std::get_if<int64_t>(&values[Softcap]))
+      values[Softcap] = double(*cap);
+    if (auto *cap = std::get_if<double>(&values[Softcap]); cap && !(*cap > 0 && *cap < INFINITY))
+      refuse("'softcap' must be positive and finite, or None for no cap, but is {}", *cap);
+    if (given(AlibiSlopes))
+      spec.alibi = tensor(AlibiSlopes).rank == 2 ? Alibi::PerRequestAndHead : Alibi::PerHead;
+    if (given(Sinks))
+      spec.sinks = tensor(Sinks).dtype;
+    if (given(Bias))
+      describeBias();
+  }
+
+  int64_t batch() {
+    if (spec.q.storage == Storage::Dense)
+      return tensor(Q).shape[0];
+    return given(QLens) ? tensor(QLens).shape[0] : tensor(QStarts).shape[0] - 1;
+  }
+
+  /// Broadcasts the bias as NumPy would. A size that only the device knows is -1 here.
+  void describeBias() {
+    Tensor &bias = tensor(Bias);
+    if (bias.dtype < DType::F16)
+      refuse("'bias' is added to the scores, so it must hold floats, not {}; -inf hides a key",
+             nameOf(bias.dtype));
+    std::array<int64_t, 4> full = {batch(), spec.q.heads,
+                                   spec.q.storage == Storage::Dense ? tensor(Q).shape[1] : -1,
+                                   spec.k.storage == Storage::Dense ? tensor(K).shape[1] : -1};
+    Tensor wide = bias;
+    wide.rank = 4;
+    BiasSpec described{bias.dtype};
+    for (int axis = 0; axis < 4; ++axis) {
+      int from = axis + bias.rank - 4;
+      int64_t size = from < 0 ? 1 : bias.shape[from];
+      if (bias.rank > 4 || (size != 1 && full[axis] >= 0 && size != full[axis]))
+        refuse("'bias' has shape {}, which does not broadcast to [batch, heads, queries, keys] = "
+               "[{}, {}, {}, {}]",
+               describeShape(bias), full[0], full[1], sizeOrAny(full[2]), sizeOrAny(full[3]));
+      // The batch axis is repeated by its stride, so that a batch of one compiles nothing new.
+      described.broadcast[axis] = axis > 0 && size == 1;
+      wide.shape[axis] = axis == 0 ? full[0] : size;
+      wide.strides[axis] = size == 1 ? 0 : bias.strides[from];
+    }
+    bias = wide;
+    spec.bias = described;
+  }
+
+  static std::string sizeOrAny(int64_t size) { return size < 0 ? "any" : std::to_string(size); }
+
+  void describeOutput() {
+    spec.outScale = scaleKind(OutScale);
+    if (!object(OutDType).is_none())
+      spec.outDType = dtypeNamed(textOf("out_dtype", object(OutDType)));
+    if (!given(Out))
+      return;
+    DType actual = tensor(Out).dtype;
+    if (spec.outDType && spec.outDType != actual)
+      refuse("'out' holds {}, but 'out_dtype' is {}", nameOf(actual), nameOf(*spec.outDType));
+    spec.outDType = actual;
+  }
+
+  nb::handle objects_;
+
+public:
+  Call call;
+  std::array<Argument, names.size()> values;
+  AttentionSpec spec;
+};
+
+std::array<int, 28> fieldsOf(const AttentionSpec &spec) {
+  std::array<int, 28> fields{};
+  size_t count = 0;
+  auto add = [&](auto... values) { ((fields.at(count++) = int(values)), ...); };
+  auto code = [](std::optional<DType> dtype) { return dtype ? int(*dtype) : -1; };
+  for (const HeadsSpec *x : {&spec.q, &spec.k, &spec.v})
+    add(x->dtype, x->heads, x->dim, x->storage, x->scale);
+  add(spec.valuesInKeys, spec.causal, spec.window, spec.softcap, spec.alibi, code(spec.sinks),
+      code(spec.outDType), spec.outScale);
+  if (const std::optional<BiasSpec> &bias = spec.bias)
+    add(int(bias->dtype) + 1, bias->broadcast[0], bias->broadcast[1], bias->broadcast[2],
+        bias->broadcast[3]);
+  return fields;
+}
+
+Source sourceWith(const AttentionSpec &spec, std::string_view schedule) {
+  Source source = sourceOf(spec).value();
+  source.schedule = schedule;
+  return source;
+}
+
+} // namespace
+
+struct Attention::Entry {
+  Kernel kernel;
+  /// For each slot, its place among the kernel's parameters, if it has one.
+  std::array<std::optional<size_t>, names.size()> places;
+};
+
+std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spec,
+                                                        std::string_view schedule) {
+  Key key(fieldsOf(spec), schedule);
+  if (auto found = kernels_.find(key); found != kernels_.end())
+    return found->second;
+  Source source = sourceWith(spec, schedule);
+  auto entry = std::make_shared<Entry>(Entry{withoutGil([&] { return jit_.compile(source); })});
+  for (size_t slot = 0; slot < names.size(); ++slot)
+    if (Result<size_t> place = entry->kernel.indexOf(names[slot]))
+      entry->places[slot] = *place;
+  if (kernels_.size() >= JitOptions().keptKernels)
+    kernels_.clear();
+  return kernels_[key] = entry;
+}
+
+nb::object Attention::call(const nb::args &arguments) {
+  Request request(arguments);
+  std::shared_ptr<const Entry> entry =
+      find(request.spec, textOf("schedule", request.object(Schedule)));
+  std::vector<Argument> values(entry->kernel.parameters().size());
+  for (size_t slot = 0; slot < names.size(); ++slot) {
+    if (!request.given(slot))
+      continue;
+    if (!entry->places[slot])
+      refuse("'{}' does not apply to this layout of q, k and v", names[slot]);
+    values[*entry->places[slot]] = request.values[slot];
+  }
+  auto result = [&](Slot slot) {
+    return request.given(slot)
+               ? nb::borrow(request.object(slot))
+               : request.call.allocate(entry->kernel, entry->places[slot].value(), values);
+  };
+  nb::object results = result(Out);
+  if (flagOf("return_lse", request.object(ReturnLse)))
+    results = nb::make_tuple(results, result(Lse));
+  request.call.run(entry->kernel, values);
+  return results;
+}
+
+Source Attention::source(const nb::args &arguments) {
+  Request request(arguments);
+  return sourceWith(request.spec, textOf("schedule", request.object(Schedule)));
+}
+
+} // namespace treadle::python

@@ -1,0 +1,34 @@
+// treadle.attention. It is in C++ because a warm call has a few microseconds to spend.
+#pragma once
+
+#include "python/native/Call.h"
+#include "treadle/jit.h"
+
+#include <map>
+
+namespace treadle::python {
+
+/// Use it only with the GIL held.
+class Attention {
+public:
+  explicit Attention(Jit jit) : jit_(std::move(jit)) {}
+
+  /// Takes the arguments of treadle.attention by position, in the order of its signature.
+  nb::object call(const nb::args &arguments);
+  /// The spec that `call` would compile.
+  Source source(const nb::args &arguments);
+  /// After tuning, the kernels that were found before may have an outdated schedule.
+  void forget() { kernels_.clear(); }
+
+private:
+  struct Entry;
+  /// Every field of an AttentionSpec, and the schedule.
+  using Key = std::pair<std::array<int, 28>, std::string>;
+
+  std::shared_ptr<const Entry> find(const AttentionSpec &spec, std::string_view schedule);
+
+  Jit jit_;
+  std::map<Key, std::shared_ptr<const Entry>> kernels_;
+};
+
+} // namespace treadle::python

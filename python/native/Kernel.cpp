@@ -1,0 +1,109 @@
+// Calling a kernel by the names of its parameters.
+#include "python/native/Bindings.h"
+#include "python/native/Call.h"
+#include "treadle/runtime.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+namespace treadle::python {
+namespace {
+
+/// The object given for each parameter, or None.
+std::vector<nb::handle> arrange(const Kernel &kernel, const nb::tuple &positional,
+                                const nb::dict &named) {
+  std::vector<nb::handle> objects(kernel.parameters().size(), nb::none());
+  if (positional.size() > objects.size())
+    refuse("'{}' takes {} arguments, but {} were given", kernel.name(), objects.size(),
+           positional.size());
+  for (size_t index = 0; index < positional.size(); ++index)
+    objects[index] = positional[index];
+  for (auto [key, value] : named) {
+    auto name = nb::cast<std::string_view>(key);
+    size_t index = kernel.indexOf(name).value();
+    if (index < positional.size())
+      refuse("'{}' was given both by position and by name", name);
+    objects[index] = value;
+  }
+  return objects;
+}
+
+/// Gives the results as a list. True stands for an optional result that is to be allocated.
+nb::list callKernel(const Kernel &kernel, const nb::tuple &positional, const nb::dict &named,
+                    const CallKeywords &keywords) {
+  std::span<const ParameterInfo> parameters = kernel.parameters();
+  std::vector<nb::handle> objects = arrange(kernel, positional, named);
+  std::vector<Argument> values(parameters.size());
+  Call call(keywords);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const ParameterInfo &parameter = parameters[index];
+    if (!parameter.result || !PyBool_Check(objects[index].ptr()))
+      values[index] = call.argument(parameter.name, objects[index], parameter.written);
+  }
+  nb::list results;
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (!parameters[index].result)
+      continue;
+    if (!std::holds_alternative<std::monostate>(values[index]))
+      results.append(objects[index]);
+    else if (!parameters[index].optional || objects[index].ptr() == Py_True)
+      results.append(call.allocate(kernel, index, values));
+  }
+  call.run(kernel, values);
+  return results;
+}
+
+/// The shape and dtype of a result, for tracers. Arrays are given as Views with no memory.
+nb::tuple describeResult(const Kernel &kernel, std::string_view result, const nb::dict &views) {
+  std::vector<Argument> values(kernel.parameters().size());
+  Call call({nb::none(), nb::none(), nb::none(), nb::none(), nb::none()});
+  for (auto [key, value] : views) {
+    auto name = nb::cast<std::string_view>(key);
+    values[kernel.indexOf(name).value()] = nb::isinstance<View>(value)
+                                               ? Argument(nb::cast<const View &>(value).tensor)
+                                               : call.argument(name, value);
+  }
+  Tensor tensor = kernel.resultShape(kernel.indexOf(result).value(), values).value();
+  return nb::make_tuple(shapeOf(tensor), nameOf(tensor.dtype));
+}
+
+} // namespace
+
+void bindKernel(nb::module_ &module) {
+  nb::class_<ParameterInfo>(module, "Parameter")
+      .def_ro("name", &ParameterInfo::name)
+      .def_ro("is_tensor", &ParameterInfo::isTensor)
+      .def_ro("optional", &ParameterInfo::optional)
+      .def_ro("written", &ParameterInfo::written)
+      .def_ro("result", &ParameterInfo::result);
+
+  nb::class_<Kernel>(module, "Kernel")
+      .def_prop_ro("name", &Kernel::name)
+      .def("parameters",
+           [](const Kernel &kernel) {
+             return std::vector(kernel.parameters().begin(), kernel.parameters().end());
+           })
+      .def("describe_result", describeResult)
+      .def("call", [](const Kernel &kernel, const nb::tuple &positional, const nb::dict &named,
+                      const nb::tuple &keywords) {
+        return callKernel(kernel, positional, named,
+                          {keywords[0], keywords[1], keywords[2], keywords[3], keywords[4]});
+      });
+
+  module.def("load_bundle", [](const std::string &path) {
+    Bundle bundle = withoutGil([&] { return Bundle::load(path); });
+    return std::vector(bundle.kernels().begin(), bundle.kernels().end());
+  });
+  module.def("rehearse", rehearse);
+
+  nb::class_<View>(module, "View").def_rw("writable", &View::writable);
+  module.def("view_of_capsule", viewOfCapsule);
+  module.def("view_of_host_memory", [](std::string_view name, uintptr_t address,
+                                       std::string_view dtype, const std::vector<int64_t> &shape,
+                                       const std::vector<int64_t> &strides, bool writable) {
+    return viewOfHostMemory(name, address, dtype, shape, strides, writable);
+  });
+}
+
+} // namespace treadle::python

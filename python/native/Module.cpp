@@ -1,0 +1,168 @@
+#include "python/native/Attention.h"
+#include "python/native/Bindings.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+namespace treadle::python {
+namespace {
+
+/// Makes its Jit on first use, so that the environment may still be changed after the import.
+class Session {
+public:
+  const Jit &jit() {
+    if (!jit_)
+      jit_.emplace();
+    return *jit_;
+  }
+
+  Attention &attention() {
+    if (!attention_)
+      attention_.emplace(jit());
+    return *attention_;
+  }
+
+private:
+  std::optional<Jit> jit_;
+  std::optional<Attention> attention_;
+};
+
+const char *classOf(ErrorKind kind) {
+  switch (kind) {
+  case ErrorKind::Spec:
+    return "SpecError";
+  case ErrorKind::Argument:
+    return "ArgumentError";
+  case ErrorKind::Unsupported:
+    return "UnsupportedError";
+  case ErrorKind::Device:
+    return "DeviceError";
+  case ErrorKind::File:
+    return "FileError";
+  case ErrorKind::Internal:
+    break;
+  }
+  return "InternalError";
+}
+
+/// Messages quote specs and paths, which need not be UTF-8.
+nb::object decode(const std::string &text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), Py_ssize_t(text.size()), "replace"));
+}
+
+void translate(const std::exception_ptr &exception, void * /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error &error) {
+    nb::object type = nb::module_::import_("treadle._errors").attr(classOf(error.kind()));
+    nb::object raised = type(decode(error.message()));
+    if (const SourceLocation &location = error.location(); location.line > 0) {
+      raised.attr("file") = decode(location.file);
+      raised.attr("line") = location.line;
+      raised.attr("column") = location.column;
+    }
+    PyErr_SetObject(type.ptr(), raised.ptr());
+  }
+}
+
+std::string toString(const nb::bytes &bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void bindSource(nb::module_ &module) {
+  nb::class_<Source>(module, "Source")
+      .def("__init__",
+           [](Source *self, const nb::bytes &text, std::string name,
+              std::map<std::string, std::string> constants, const nb::bytes &file,
+              std::string schedule) {
+             new (self) Source{toString(text), std::move(name), std::move(constants),
+                               toString(file), std::move(schedule)};
+           })
+      .def_ro("text", &Source::text)
+      .def_ro("name", &Source::name)
+      .def_ro("constants", &Source::constants)
+      .def_ro("file", &Source::file);
+}
+
+Tuning tune(Session &session, const Source &source, int64_t batch, int64_t qLength,
+            int64_t kvLength, int64_t pageSize, std::map<std::string, std::string> values,
+            int device, const nb::callable &progress) {
+  TuneOptions options{batch, qLength, kvLength, pageSize, std::move(values), device};
+  // A Python error, Ctrl-C included, stops the search and is raised afterwards.
+  std::exception_ptr stopped;
+  options.progress = [&](size_t done, size_t total, const Timing &latest) {
+    nb::gil_scoped_acquire acquire;
+    try {
+      progress(done, total, Timing(latest));
+    } catch (const nb::python_error &) {
+      stopped = std::current_exception();
+    }
+    return !stopped;
+  };
+  Result<Tuning> tuning = [&, &jit = session.jit()] {
+    nb::gil_scoped_release release;
+    return jit.tune(source, options);
+  }();
+  if (stopped)
+    std::rethrow_exception(stopped);
+  session.attention().forget();
+  return tuning.value();
+}
+
+void bindSession(nb::module_ &module) {
+  nb::class_<Timing>(module, "Timing")
+      .def_ro("schedule", &Timing::schedule)
+      .def_ro("microseconds", &Timing::microseconds)
+      .def_ro("failure", &Timing::failure);
+  nb::class_<Tuning>(module, "Tuning")
+      .def_ro("best", &Tuning::best)
+      .def_ro("candidates", &Tuning::candidates)
+      .def_ro("record", &Tuning::record);
+
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<>())
+      .def("compile",
+           [](Session &session, const Source &source) {
+             return withoutGil([&, &jit = session.jit()] { return jit.compile(source); });
+           })
+      .def("attention",
+           [](Session &session, const nb::args &arguments) {
+             return session.attention().call(arguments);
+           })
+      .def("attention_source",
+           [](Session &session, const nb::args &arguments) {
+             return session.attention().source(arguments);
+           })
+      .def("tune", tune)
+      .def("allow_compiling",
+           [](Session &session, bool allowed) { session.jit().allowCompiling(allowed); })
+      .def("stats", [](Session &session) {
+        Stats stats = session.jit().stats();
+        return nb::make_tuple(stats.compiles, stats.memoryHits, stats.diskHits);
+      });
+}
+
+int runCommand(const std::vector<nb::bytes> &words) {
+  std::vector<const char *> pointers;
+  pointers.reserve(words.size() + 1);
+  for (const nb::bytes &word : words)
+    pointers.push_back(word.c_str());
+  pointers.push_back(nullptr);
+  return runCommandLine(int(words.size()), pointers.data());
+}
+
+} // namespace
+} // namespace treadle::python
+
+NB_MODULE(_native, module) {
+  using namespace treadle::python;
+  // Kernels in frameworks' own caches outlive the module, which is no leak.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(translate);
+  bindSource(module);
+  bindKernel(module);
+  bindSpecs(module);
+  bindSession(module);
+  module.def("version", treadle::version);
+  module.def("run_command_line", runCommand);
+}

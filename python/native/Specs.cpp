@@ -1,0 +1,87 @@
+// The op specs that Python fills in. The scalings' fields have the names of Hugging Face's keys.
+#include "python/native/Bindings.h"
+#include "python/native/View.h"
+#include "treadle/ops.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+namespace treadle::python {
+namespace {
+
+void bindScalings(nb::module_ &module) {
+  const char *original = "original_max_position_embeddings";
+  nb::class_<LinearScaling>(module, "LinearScaling")
+      .def(nb::init<>())
+      .def_rw("factor", &LinearScaling::factor);
+  nb::class_<DynamicScaling>(module, "DynamicScaling")
+      .def(nb::init<>())
+      .def_rw("factor", &DynamicScaling::factor)
+      .def_rw("max_position_embeddings", &DynamicScaling::maxPositionEmbeddings);
+  nb::class_<Llama3Scaling>(module, "Llama3Scaling")
+      .def(nb::init<>())
+      .def_rw("factor", &Llama3Scaling::factor)
+      .def_rw("low_freq_factor", &Llama3Scaling::lowFreqFactor)
+      .def_rw("high_freq_factor", &Llama3Scaling::highFreqFactor)
+      .def_rw(original, &Llama3Scaling::originalMaxPositionEmbeddings);
+  nb::class_<YarnScaling>(module, "YarnScaling")
+      .def(nb::init<>())
+      .def_rw("factor", &YarnScaling::factor)
+      .def_rw(original, &YarnScaling::originalMaxPositionEmbeddings)
+      .def_rw("attention_factor", &YarnScaling::attentionFactor)
+      .def_rw("beta_fast", &YarnScaling::betaFast)
+      .def_rw("beta_slow", &YarnScaling::betaSlow)
+      .def_rw("mscale", &YarnScaling::mscale)
+      .def_rw("mscale_all_dim", &YarnScaling::mscaleAllDim)
+      .def_rw("truncate", &YarnScaling::truncate);
+  nb::class_<LongRopeScaling>(module, "LongRopeScaling")
+      .def(nb::init<>())
+      .def_rw("short_factor", &LongRopeScaling::shortFactor)
+      .def_rw("long_factor", &LongRopeScaling::longFactor)
+      .def_rw(original, &LongRopeScaling::originalMaxPositionEmbeddings)
+      .def_rw("factor", &LongRopeScaling::factor)
+      .def_rw("attention_factor", &LongRopeScaling::attentionFactor);
+}
+
+Storage storageOf(bool dense) { return dense ? Storage::Dense : Storage::Ragged; }
+
+Source ropeSource(std::string_view dtype, bool dense, int qHeads, int kHeads, int dim,
+                  int rotaryDim, bool interleaved, double theta, RopeScaling scaling,
+                  std::optional<std::string_view> cosSin, std::vector<int> sections, bool inPlace) {
+  RopeSpec spec{.dtype = dtypeNamed(dtype),
+                .qHeads = qHeads,
+                .kHeads = kHeads,
+                .dim = dim,
+                .rotaryDim = rotaryDim,
+                .interleaved = interleaved,
+                .theta = theta,
+                .scaling = std::move(scaling),
+                .sections = std::move(sections),
+                .inPlace = inPlace};
+  spec.storage = storageOf(dense);
+  if (cosSin)
+    spec.cosSin = dtypeNamed(*cosSin);
+  return sourceOf(spec).value();
+}
+
+Source mergeSource(std::string_view dtype, bool dense, int heads, int dim, int parts) {
+  MergeSpec spec{.dtype = dtypeNamed(dtype), .heads = heads, .dim = dim, .parts = parts};
+  spec.storage = storageOf(dense);
+  return sourceOf(spec).value();
+}
+
+} // namespace
+
+void bindSpecs(nb::module_ &module) {
+  using namespace nb::literals;
+  bindScalings(module);
+  module.def("rope_source", ropeSource, "dtype"_a, "dense"_a, "q_heads"_a, "k_heads"_a, "dim"_a,
+             "rotary_dim"_a, "interleaved"_a, "theta"_a, "scaling"_a.none(), "cos_sin"_a.none(),
+             "sections"_a, "in_place"_a);
+  module.def("merge_source", mergeSource);
+}
+
+} // namespace treadle::python

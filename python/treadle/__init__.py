@@ -1,0 +1,45 @@
+"""Treadle compiles short specs of attention and RoPE variants into fast GPU kernels."""
+
+from treadle import _native
+from treadle._attention import attention
+from treadle._errors import (
+    ArgumentError,
+    DeviceError,
+    Error,
+    FileError,
+    InternalError,
+    SpecError,
+    UnsupportedError,
+)
+from treadle._flex import flex_attention
+from treadle._kernel import Kernel, compile, load_bundle
+from treadle._merge import merge
+from treadle._rope import rope
+from treadle._session import Stats, allow_compiling, prepare, stats, workspace_bytes
+from treadle._tune import Timing, Tuning, tune
+
+__version__ = _native.version()
+__all__ = [
+    "ArgumentError",
+    "DeviceError",
+    "Error",
+    "FileError",
+    "InternalError",
+    "Kernel",
+    "SpecError",
+    "Stats",
+    "Timing",
+    "Tuning",
+    "UnsupportedError",
+    "allow_compiling",
+    "attention",
+    "compile",
+    "flex_attention",
+    "load_bundle",
+    "merge",
+    "prepare",
+    "rope",
+    "stats",
+    "tune",
+    "workspace_bytes",
+]

@@ -1,0 +1,219 @@
+"""What differs between frameworks: streams, allocation, and how memory is shared.
+
+The native module calls the functions here. A warm call on PyTorch tensors needs none of them.
+"""
+
+import ctypes
+import numbers
+import sys
+from typing import Any
+
+from treadle import _native
+from treadle._dtypes import FRAMEWORK_NAMES, dtype_name
+from treadle._errors import ArgumentError, DeviceError, Error
+
+#: An array of PyTorch, NumPy, CuPy or JAX, or anything else that has `__dlpack__`.
+Array = Any
+
+_DLPACK_CUDA_DEVICES = (2, 13)
+_DLPACK_LEGACY_STREAM = 1
+
+
+def _on_gpu(array: Array) -> bool:
+    return array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+
+
+def _numpy_dtype(dtype: str) -> Any:
+    if dtype not in ("bf16", "e4m3", "e5m2"):
+        return FRAMEWORK_NAMES[dtype]
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise ArgumentError(f"a result of dtype {dtype} needs the package ml_dtypes") from None
+    return getattr(ml_dtypes, FRAMEWORK_NAMES[dtype])
+
+
+class _Framework:
+    """Any producer of DLPack. Its work is ordered before ours, on the legacy default stream."""
+
+    def __init__(self, module: Any = None) -> None:
+        self.module = module
+
+    def stream(self, array: Array) -> int:
+        return 0
+
+    def view(self, name: str, array: Array, stream: int) -> _native.View:
+        waiting = (stream or _DLPACK_LEGACY_STREAM) if _on_gpu(array) else None
+        try:
+            capsule = array.__dlpack__(stream=waiting, max_version=(1, 0))
+        except TypeError:  # A producer from before DLPack 1.0.
+            capsule = array.__dlpack__(stream=waiting)
+        return _native.view_of_capsule(name, capsule)
+
+    def empty(self, name: str, like: Array, shape: Any, dtype: str, stream: int | None) -> Array:
+        raise ArgumentError(f"'{name}' must be given: Treadle cannot make a {type(like).__name__}")
+
+    def finish(self, stream: int) -> None:
+        """Called after a launch on the GPU."""
+
+
+class _Torch(_Framework):
+    def stream(self, array: Array) -> int:
+        return self.module.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+
+    def view(self, name: str, array: Array, stream: int) -> _native.View:
+        if array.requires_grad:
+            refuse_gradient(name)
+        if stream == self.stream(array):
+            # Unlike __dlpack__, this works whichever device is current.
+            return _native.view_of_capsule(name, self.module.to_dlpack(array.detach()))
+        return super().view(name, array.detach(), stream)
+
+    def empty(self, name: str, like: Array, shape: Any, dtype: str, stream: int | None) -> Array:
+        torch = self.module
+        if stream is None or not like.is_cuda:
+            return like.new_empty(shape, dtype=getattr(torch, FRAMEWORK_NAMES[dtype]))
+        # The allocator hands out memory that is free only in the order of its current stream.
+        own = torch.cuda.ExternalStream(stream, like.device) if stream else None
+        with torch.cuda.stream(own or torch.cuda.default_stream(like.device)):
+            return self.empty(name, like, shape, dtype, None)
+
+
+class _NumPy(_Framework):
+    def view(self, name: str, array: Array, stream: int) -> _native.View:
+        # NumPy's DLPack refuses the types of ml_dtypes.
+        dtype = dtype_name(array.dtype, name)
+        if not array.flags.aligned:
+            raise ArgumentError(f"the elements of '{name}' are not aligned to their size")
+        address, read_only = array.__array_interface__["data"]
+        strides = [stride // array.itemsize for stride in array.strides]
+        return _native.view_of_host_memory(
+            name, address, dtype, array.shape, strides, not read_only
+        )
+
+    def empty(self, name: str, like: Array, shape: Any, dtype: str, stream: int | None) -> Array:
+        return self.module.zeros(shape, _numpy_dtype(dtype))
+
+
+class _CuPy(_Framework):
+    def stream(self, array: Array) -> int:
+        return int(self.module.cuda.get_current_stream(array.device.id).ptr)
+
+    def empty(self, name: str, like: Array, shape: Any, dtype: str, stream: int | None) -> Array:
+        cuda = self.module.cuda
+        own = None if stream is None else cuda.ExternalStream(stream)
+        with like.device, own or cuda.get_current_stream():
+            return self.module.empty(shape, _numpy_dtype(dtype))
+
+
+class _Jax(_Framework):
+    """JAX cannot be told of work that is in flight, so a call waits for its own end."""
+
+    def stream(self, array: Array) -> int:
+        self._refuse_tracer(array)
+        return array.device.get_stream_for_external_ready_events() if _on_gpu(array) else 0
+
+    def view(self, name: str, array: Array, stream: int) -> _native.View:
+        self._refuse_tracer(array)
+        shared = super().view(name, array.block_until_ready(), stream)
+        shared.writable = False
+        return shared
+
+    def empty(self, name: str, like: Array, shape: Any, dtype: str, stream: int | None) -> Array:
+        return self.module.numpy.zeros(shape, _numpy_dtype(dtype), device=like.device)
+
+    def finish(self, stream: int) -> None:
+        if status := ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream)):
+            raise DeviceError(f"waiting for the kernel failed with CUDA error {status}")
+
+    def _refuse_tracer(self, array: Array) -> None:
+        if isinstance(array, self.module.core.Tracer):
+            raise ArgumentError("Treadle cannot be called under jax.jit, jax.grad or jax.vmap")
+
+
+_FRAMEWORKS = (
+    ("torch", "Tensor", _Torch),
+    ("numpy", "ndarray", _NumPy),
+    ("cupy", "ndarray", _CuPy),
+    ("jax", "Array", _Jax),
+)
+
+
+def _framework(name: str, array: Array) -> _Framework:
+    for package, array_type, framework in _FRAMEWORKS:
+        module = sys.modules.get(package)
+        if module and isinstance(array, getattr(module, array_type)):
+            return framework(module)
+    if not hasattr(array, "__dlpack__"):
+        raise ArgumentError(f"'{name}' must be an array, not {type(array).__name__}")
+    return _Framework()
+
+
+def current_stream(name: str, array: Array) -> int:
+    return _framework(name, array).stream(array)
+
+
+def view(name: str, array: Array, stream: int) -> _native.View:
+    try:
+        return _framework(name, array).view(name, array, stream)
+    except Error:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"'{name}' cannot be shared by DLPack: {error}") from error
+
+
+def empty(name: str, like: Array, shape: tuple[int, ...], dtype: str, stream: Any) -> Array:
+    handle = None if stream is None else stream_handle(stream)
+    return _framework(name, like).empty(name, like, shape, dtype, handle)
+
+
+def finish(array: Array, stream: int) -> None:
+    _framework("", array).finish(stream)
+
+
+def stream_handle(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise ArgumentError(f"'stream' must be a CUDA stream or its handle, not {stream!r}")
+    return handle
+
+
+def plain_number(value: Any) -> bool | int | float | None:
+    """A NumPy scalar or the like as Python's own type. None for anything else."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    numpy = sys.modules.get("numpy")
+    item = value.item() if numpy and isinstance(value, numpy.generic) else None
+    return item if isinstance(item, bool | float) else None
+
+
+def refuse_gradient(name: str) -> None:
+    """For a tensor that has `requires_grad`."""
+    if sys.modules["torch"].is_grad_enabled():
+        raise ArgumentError(
+            f"'{name}' needs a gradient, and Treadle has no backward pass: "
+            "call it under torch.no_grad(), or detach the tensor"
+        )
+
+
+def describe(name: str, array: Array, *layouts: str) -> tuple[tuple[int, ...], str]:
+    """The shape and dtype of an array that must have as many axes as one of `layouts` names."""
+    if not hasattr(array, "shape"):
+        raise ArgumentError(f"'{name}' must be an array, not {type(array).__name__}")
+    shape = tuple(array.shape)
+    if all(len(shape) != layout.count(",") + 1 for layout in layouts):
+        raise ArgumentError(f"'{name}' must be {' or '.join(layouts)}, but has shape {list(shape)}")
+    return shape, dtype_name(array.dtype, name)
+
+
+def broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    if hasattr(array, "broadcast_to"):
+        return array.broadcast_to(shape)
+    is_cupy = type(array).__module__ == "cupy"
+    return (sys.modules["cupy"] if is_cupy else array.__array_namespace__()).broadcast_to(
+        array, shape
+    )

@@ -1,0 +1,114 @@
+"""Writing a spec around the arrays of a call, for the modules that stand in for other libraries."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from treadle._arrays import Array, describe
+from treadle._dtypes import dtype_name
+from treadle._errors import ArgumentError
+from treadle._kernel import Kernel, Recipe
+
+_LAYOUTS = {
+    "dense": "[batch, seq, heads, dim]",
+    "ragged": "[tokens, heads, dim]",
+    "paged": "[pages, page_size, heads, dim]",
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    value: Any
+
+
+def _element(name: str, array: Array) -> str:
+    dtype = dtype_name(array.dtype, name)
+    return "index" if dtype in ("i32", "i64") else dtype
+
+
+def table(name: str, array: Array, axes: str | None = None) -> Parameter:
+    """Its axes are of any size, unless `axes` says otherwise as in "batch, HQ"."""
+    axes = ", ".join(["_"] * array.ndim) if axes is None else axes
+    return Parameter(name, f"{_element(name, array)}[{axes}]", array)
+
+
+def real(name: str, value: float | Array) -> Parameter:
+    """A number, or an array with one element, which is then read on the device."""
+    if hasattr(value, "__dlpack__"):
+        return table(name, value.reshape(()))  # type: ignore[union-attr]
+    return Parameter(name, "f32", value)
+
+
+def heads(name: str, array: Array, storage: str) -> Parameter:
+    shape, dtype = describe(name, array, _LAYOUTS[storage])
+    # Under torch.compile, operator.index makes a symbolic size a constant.
+    count, dim = operator.index(shape[-2]), operator.index(shape[-1])
+    return Parameter(name, f"{storage} {dtype}[{count}, {dim}]", array)
+
+
+def _declare(parameters: Sequence[Parameter]) -> str:
+    return ", ".join([f"{parameter.name}: {parameter.type}" for parameter in parameters])
+
+
+def _call(
+    text: str,
+    parameters: Sequence[Parameter],
+    backend: str | None = None,
+    target: str | None = None,
+    **arguments: Any,
+) -> Any:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    kernel = Kernel(Recipe(text, "", (), "<spec>", ""), backend, target)
+    return kernel(**{parameter.name: parameter.value for parameter in parameters}, **given)
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    clauses: Sequence[str],
+    parameters: Sequence[Parameter] = (),
+    out_dtype: Any = None,
+    **arguments: Any,
+) -> Any:
+    """Calls the attention with these clauses, which may use the constants HQ and D.
+
+    `arguments` are those that every attention kernel takes, and decide the storage kinds.
+    """
+    queries = "dense" if arguments.get("q_starts") is None else "ragged"
+    keys = "dense" if arguments.get("kv_starts") is None else "ragged"
+    keys = keys if arguments.get("page_table") is None else "paged"
+    parameters = [heads("q", q, queries), heads("k", k, keys), heads("v", v, keys), *parameters]
+    constants = f"HQ = {operator.index(q.shape[-2])}, D = {operator.index(q.shape[-1])}"
+    result = dtype_name(q.dtype if out_dtype is None else out_dtype, "out")
+    body = "\n  ".join(clauses)
+    text = f"attention attend<{constants}>({_declare(parameters)}) -> {result} {{\n  {body}\n}}"
+    return _call(text, parameters, **arguments)
+
+
+def transform(
+    statements: Sequence[str],
+    parameters: Sequence[Parameter],
+    results: Sequence[Parameter] = (),
+    prelude: str = "",
+) -> Any:
+    """Calls the transform with these statements. A result whose value is None is allocated."""
+    returned = f" -> ({_declare(results)})" if results else ""
+    body = "\n  ".join(statements)
+    text = f"{prelude}\ntransform apply({_declare(parameters)}){returned} {{\n  {body}\n}}"
+    return _call(text, [*parameters, *results])
+
+
+def result_like(parameter: Parameter) -> Parameter:
+    """A result of the same type, named with the suffix `_out`."""
+    return Parameter(f"{parameter.name}_out", parameter.type, None)
+
+
+def rope_named_turn(rotary_dim: int, interleaved: bool, parameters: str, clauses: str) -> str:
+    """Declares the rope `turn`, whose clauses may use the constant R."""
+    if rotary_dim <= 0 or rotary_dim % 2:
+        raise ArgumentError(f"'rotary_dim' must be even and positive, but is {rotary_dim}")
+    pairs = "interleaved" if interleaved else "halves"
+    head = f"rope turn<R = {operator.index(rotary_dim)}>({parameters})"
+    return f"{head} {{\n  pairs {pairs}(R)\n  {clauses}\n}}"

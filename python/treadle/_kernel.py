@@ -1,0 +1,149 @@
+"""Kernels from specs and bundles."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from treadle import _native
+from treadle._arrays import plain_number
+from treadle._dtypes import dtype_name
+from treadle._errors import ArgumentError, FileError
+from treadle._session import session, tracing
+
+SpecSource = str | bytes | os.PathLike[str]
+
+
+class Recipe(NamedTuple):
+    """All that makes a kernel, as plain values."""
+
+    text: str | bytes
+    name: str
+    constants: tuple[tuple[str, str], ...]
+    file: str
+    schedule: str
+
+    @staticmethod
+    def of(source: _native.Source) -> "Recipe":
+        constants = tuple(source.constants.items())
+        return Recipe(source.text, source.name, constants, source.file, "")
+
+    def native(self) -> _native.Source:
+        text = self.text if isinstance(self.text, bytes) else self.text.encode(errors="replace")
+        file = os.fsencode(self.file)
+        return _native.Source(text, self.name, dict(self.constants), file, self.schedule)
+
+
+@functools.lru_cache(maxsize=256)
+def parse(recipe: Recipe) -> _native.Kernel:
+    return session.compile(recipe.native())
+
+
+class Kernel:
+    """A kernel from `compile` or `load_bundle`. It may be called from several threads."""
+
+    def __init__(
+        self,
+        origin: Recipe | _native.Kernel,
+        backend: str | None = None,
+        target: str | None = None,
+        check_values: bool = False,
+    ) -> None:
+        self._options = backend, target, check_values
+        if isinstance(origin, Recipe):
+            self._recipe: Recipe | None = origin
+            self._parsed = None if tracing() else parse(origin)
+        else:
+            self._recipe, self._parsed = None, origin
+
+    @property
+    def _native(self) -> _native.Kernel:
+        return self._parsed or parse(self._recipe)
+
+    @property
+    def name(self) -> str:
+        return self._native.name
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of its arguments, in order."""
+        return tuple(parameter.name for parameter in self._native.parameters())
+
+    def __repr__(self) -> str:
+        return f"<treadle.Kernel {self.name}({', '.join(self.parameters)})>"
+
+    def __call__(self, /, *args: Any, stream: Any = None, workspace: Any = None, **kw: Any) -> Any:
+        """Launches the kernel, and gives its result, a tuple of several, or None if it has none.
+
+        A result that is not passed is allocated. An optional one is allocated if it is passed as
+        True: `out, lse = kernel(q=q, k=k, v=v, lse=True)`.
+        """
+        if tracing():
+            from treadle import _torch_ops
+
+            results = _torch_ops.kernel(self._recipe, self._options, args, kw, stream, workspace)
+        else:
+            results = self._native.call(args, kw, (stream, workspace, *self._options))
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def literal(name: str, value: Any) -> str:
+    """A Python value as the spec language spells it."""
+    if isinstance(value, str):
+        return value
+    number = value if isinstance(value, bool) else plain_number(value)
+    return dtype_name(value, name) if number is None else str(number).lower()
+
+
+def _read(source: SpecSource) -> tuple[str | bytes, str]:
+    if isinstance(source, bytes):
+        return source, "<spec>"
+    if isinstance(source, str) and ("{" in source or not source.endswith(".attn")):
+        return source, "<spec>"
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"'source' must be a spec's text or path, not {type(source).__name__}")
+    try:
+        with open(source, "rb") as file:
+            # Past the language's limit the parser refuses it, so there is no need to read on.
+            return file.read(8 << 20), os.fspath(source)
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(source)}: {error.strerror}") from None
+
+
+def recipe_of(
+    source: SpecSource, name: str | None, constants: Mapping[str, Any] | None, schedule: str | None
+) -> Recipe:
+    for argument, text in ("name", name), ("schedule", schedule):
+        if not isinstance(text, str | None):
+            raise ArgumentError(f"'{argument}' must be a str, not {type(text).__name__}")
+    if not isinstance(constants, Mapping | None):
+        raise ArgumentError(f"'constants' must be a dict, not {type(constants).__name__}")
+    content, file = _read(source)
+    values = tuple((str(key), literal(key, value)) for key, value in (constants or {}).items())
+    return Recipe(content, name or "", values, file, schedule or "")
+
+
+def compile(
+    source: SpecSource,
+    name: str | None = None,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    target: str | None = None,
+    schedule: str | None = None,
+    check_values: bool = False,
+) -> Kernel:
+    """Checks a spec, and gives its kernel. Code is generated by the first call that needs it.
+
+    `source` is the spec's text, or the path of an .attn file. `name` picks one of several kernels.
+    `constants` sets the names in `<>`, and pins scalar arguments.
+    """
+    return Kernel(recipe_of(source, name, constants, schedule), backend, target, check_values)
+
+
+def load_bundle(
+    path: str | os.PathLike[str], *, backend: str | None = None, target: str | None = None
+) -> dict[str, Kernel]:
+    """The kernels, by name, of a file that `treadle compile --emit bundle` wrote."""
+    kernels = _native.load_bundle(os.fspath(path))
+    return {kernel.name: Kernel(kernel, backend, target) for kernel in kernels}

@@ -1,0 +1,42 @@
+"""Joining attention results over disjoint sets of keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import _native
+from treadle._arrays import Array, describe
+from treadle._errors import ArgumentError
+from treadle._kernel import Kernel, Recipe
+from treadle._session import remembered
+
+
+@remembered
+def _recipe(dtype: str, dense: bool, heads: int, dim: int, parts: int) -> tuple[Any, ...]:
+    return tuple(Recipe.of(_native.merge_source(dtype, dense, heads, dim, parts)))
+
+
+def merge(
+    outputs: Sequence[Array],
+    lses: Sequence[Array],
+    *,
+    stream: Any = None,
+    backend: str | None = None,
+    target: str | None = None,
+) -> tuple[Array, Array]:
+    """The `(output, lse)` over all keys, from those over disjoint sets of them.
+
+    Each output is `[tokens, heads, dim]` or `[batch, seq, heads, dim]`, and its LSE is f32 with one
+    axis less. A stacked array serves as a sequence. A part whose LSE is -inf is left out.
+    """
+    parts = len(outputs)
+    if parts == 0 or parts != len(lses):
+        raise ArgumentError(
+            f"'outputs' and 'lses' must be equally long and not empty, "
+            f"but have {parts} and {len(lses)} entries"
+        )
+    layouts = "[tokens, heads, dim]", "[batch, seq, heads, dim]"
+    shape, dtype = describe("outputs[0]", outputs[0], *layouts)
+    recipe = Recipe(*_recipe(dtype, len(shape) == 4, shape[-2], shape[-1], parts))
+    arguments = {f"out{part}": outputs[part] for part in range(parts)}
+    arguments.update({f"lse{part}": lses[part] for part in range(parts)})
+    return Kernel(recipe, backend, target)(**arguments, stream=stream)

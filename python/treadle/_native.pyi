@@ -1,0 +1,100 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+class Source:
+    def __init__(
+        self, text: bytes, name: str, constants: dict[str, str], file: bytes, schedule: str, /
+    ) -> None: ...
+    text: str
+    name: str
+    constants: dict[str, str]
+    file: str
+
+class Parameter:
+    name: str
+    is_tensor: bool
+    optional: bool
+    written: bool
+    result: bool
+
+class Kernel:
+    name: str
+    def parameters(self) -> list[Parameter]: ...
+    def describe_result(
+        self, result: str, views: dict[str, Any], /
+    ) -> tuple[tuple[int, ...], str]: ...
+    def call(
+        self,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
+        keywords: tuple[Any, ...],
+        /,
+    ) -> list[Any]: ...
+
+class View:
+    writable: bool
+
+class Timing:
+    schedule: str
+    microseconds: float
+    failure: str
+
+class Tuning:
+    best: Timing
+    candidates: list[Timing]
+    record: str
+
+class Session:
+    def compile(self, source: Source, /) -> Kernel: ...
+    def attention(self, *arguments: Any) -> Any: ...
+    def tune(
+        self,
+        source: Source,
+        batch: int,
+        q_len: int,
+        kv_len: int,
+        page_size: int,
+        values: dict[str, str],
+        device: int,
+        progress: Callable[[int, int, Timing], object],
+        /,
+    ) -> Tuning: ...
+    def attention_source(self, *arguments: Any) -> Source: ...
+    def allow_compiling(self, allowed: bool, /) -> None: ...
+    def stats(self) -> tuple[int, int, int]: ...
+
+class LinearScaling: ...
+class DynamicScaling: ...
+class Llama3Scaling: ...
+class YarnScaling: ...
+class LongRopeScaling: ...
+
+def rope_source(
+    dtype: str,
+    dense: bool,
+    q_heads: int,
+    k_heads: int,
+    dim: int,
+    rotary_dim: int,
+    interleaved: bool,
+    theta: float,
+    scaling: object,
+    cos_sin: str | None,
+    sections: Sequence[int],
+    in_place: bool,
+) -> Source: ...
+def merge_source(dtype: str, dense: bool, heads: int, dim: int, parts: int, /) -> Source: ...
+def load_bundle(path: str, /) -> list[Kernel]: ...
+def rehearse(function: Callable[[], object], /) -> int: ...
+def view_of_capsule(name: str, capsule: object, /) -> View: ...
+def view_of_host_memory(
+    name: str,
+    address: int,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    writable: bool,
+    /,
+) -> View: ...
+def version() -> str: ...
+def run_command_line(words: list[bytes], /) -> int: ...

@@ -1,0 +1,62 @@
+"""The process's compiler and its caches."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from treadle import _native
+
+session = _native.Session()
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Stats(NamedTuple):
+    """How often code was generated, found in this process, and loaded from the disk cache."""
+
+    compiles: int
+    memory_hits: int
+    disk_hits: int
+
+
+def stats() -> Stats:
+    """The counts since this process started."""
+    return Stats(*session.stats())
+
+
+def allow_compiling(allowed: bool) -> None:
+    """While off, a call whose code is neither in memory nor on disk raises `UnsupportedError`."""
+    session.allow_compiling(bool(allowed))
+
+
+def prepare(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    """Compiles and loads what `function(*args, **kwargs)` needs of Treadle, and launches nothing.
+
+    The function does run, but the results of its calls into Treadle are left unwritten.
+    """
+    workspace_bytes(function, *args, **kwargs)
+
+
+def workspace_bytes(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -> int:
+    """Like `prepare`, and gives the size of a `workspace` that is enough for that call."""
+    return _native.rehearse(lambda: function(*args, **kwargs))
+
+
+def tracing() -> bool:
+    """Whether torch.compile or torch.export is running this code on stand-ins for tensors."""
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
+def remembered(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches a pure function of plain values. torch.compile takes its result as a constant."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(function)
+
+    def look_up(*values: Any) -> _T:
+        if not tracing():
+            return cached(*values)
+        from treadle import _torch_ops
+
+        return _torch_ops.constant(function, *values)
+
+    return look_up

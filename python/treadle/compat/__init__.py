@@ -1,0 +1,5 @@
+"""Stand-ins for other libraries' functions, with the same names, arguments and defaults.
+
+Import the one you need: `flashinfer`, `flash_attn`, `xformers`, `lmdeploy`, `colossalai` or `atb`.
+They take PyTorch tensors.
+"""

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import treadle
+from oracle import ints, randn
+from treadle.compat import flash_attn
+
+SCALED = treadle.compile("""
+transform scaled(x: dense bf16[2, 64], by: f32) -> (y: dense bf16[2, 64]) { y <- x * by }
+""")
+
+
+def layer(packed, positions):
+    q, k, v = packed.clone().split([4, 2, 2], dim=2)
+    treadle.rope(q, k, positions, inplace=True, scaling={"rope_type": "linear", "factor": 2})
+    v = SCALED(v, by=0.5)
+    near, near_lse = treadle.attention(q, k, v, window=q.shape[1] // 2, return_lse=True)
+    far, far_lse = treadle.attention(q, k, v, causal=True, softcap=5.0, return_lse=True)
+    return treadle.merge([near, far], [near_lse, far_lse])[0] * 2
+
+
+@pytest.fixture
+def compiler(device):
+    torch.compiler.reset()
+    # On the CPU, Inductor would spend most of a minute in the C++ compiler.
+    return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+
+
+def test_one_graph_serves_every_length(compiler):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    for length in 20, 33, 50:
+        packed, positions = randn(3, length, 8, 64), torch.arange(length)
+        assert compiled(packed, positions).equal(layer(packed, positions))
+    assert compiler.frame_count == 1
+
+
+def test_writes_to_a_cache_are_kept(compiler):
+    def step(q, cache, new, lengths):
+        return flash_attn.flash_attn_with_kvcache(q, *cache, *new, cache_seqlens=lengths)
+
+    q, cache, new = randn(2, 1, 4, 64), randn(2, 2, 32, 2, 64), randn(2, 2, 1, 2, 64)
+    eager_cache, lengths = cache.clone(), ints([5, 20])
+    out = torch.compile(step, fullgraph=True, backend=compiler)(q, cache, new, lengths)
+    assert out.equal(step(q, eager_cache, new, lengths))
+    assert cache.equal(eager_cache)
+
+
+def test_flex_attention(compiler):
+    def attend(q, slopes):
+        return treadle.flex_attention(q, q, q, lambda s, b, h, i, j: s + slopes[h] * (j - i))
+
+    q, slopes = randn(1, 2, 20, 64), torch.rand(2)
+    compiled = torch.compile(attend, fullgraph=True, backend=compiler)
+    assert compiled(q, slopes).equal(attend(q, slopes))
+
+
+def test_a_gradient_is_refused():
+    q = randn(1, 4, 2, 64).requires_grad_()
+    with pytest.raises(treadle.ArgumentError, match="needs a gradient"):
+        torch.compile(lambda q: treadle.attention(q, q, q), backend="aot_eager")(q)
