@@ -1,0 +1,1 @@
+"""Each module here is a set of that name, with a function `cases() -> Cases`."""

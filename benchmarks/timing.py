@@ -1,0 +1,34 @@
+"""Clocks. Each takes a warm call and gives a median in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def device_microseconds(call: Callable[[], Any]) -> float:
+    """Time on the GPU, with L2 flushed before each call."""
+    if not torch.cuda.is_initialized():
+        return host_microseconds(call, rounds=1, calls=1)
+    from triton.testing import do_bench
+
+    return 1e3 * float(do_bench(call, warmup=10, rep=40, return_mode="median"))
+
+
+def host_microseconds(call: Callable[[], Any], rounds: int = 25, calls: int = 100) -> float:
+    """Time until the call returns. Rounds are short, so that the launch queue never fills."""
+    times = []
+    for _ in range(rounds):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls)
+    return 1e6 * statistics.median(times)

@@ -1,0 +1,121 @@
+"""Attention variants, each said twice: to Treadle, and as FlexAttention's functions.
+
+The oracle evaluates the functions, so it shares nothing with Treadle.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Setup
+
+
+@dataclass(frozen=True)
+class Variant:
+    #: Keywords of `treadle.attention`, or of the spec made from `parameters` and `keep`.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    mask_mod: Callable[[Any, Any, Tensor, Tensor], Tensor] | None = None
+    score_mod: Callable[[Tensor, Any, Any, Tensor, Tensor], Tensor] | None = None
+    parameters: str = ""
+    keep: str = ""
+
+
+FULL = Variant()
+CAUSAL = Variant({"causal": True}, lambda b, h, i, j: j <= i)
+
+
+def alibi(setup: Setup, heads: int = 32) -> Variant:
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=setup.device) / heads)
+    return Variant(
+        {"causal": True, "alibi_slopes": slopes},
+        CAUSAL.mask_mod,
+        lambda score, b, h, i, j: score + slopes[h] * (j - i),
+    )
+
+
+def softcap(setup: Setup) -> Variant:
+    return Variant(
+        {"causal": True, "softcap": 50.0},
+        CAUSAL.mask_mod,
+        lambda score, b, h, i, j: 50 * torch.tanh(score / 50),
+    )
+
+
+def window(setup: Setup, causal: bool = True) -> Variant:
+    width = setup.size(1024)
+    ahead = 1 if causal else width
+    return Variant(
+        {"causal": causal, "window": width}, lambda b, h, i, j: (j - i < ahead) & (i - j < width)
+    )
+
+
+def _documents(ids: Tensor) -> Variant:
+    return Variant(
+        {"ids": ids},
+        lambda b, h, i, j: (j <= i) & (ids[i] == ids[j]),
+        parameters=f"ids: i32[{len(ids)}]",
+        keep="k.pos <= q.pos and ids[q.pos] == ids[k.pos]",
+    )
+
+
+def documents(setup: Setup) -> Variant:
+    return _documents(setup.indices([n // setup.size(1500) for n in range(setup.size(8192))]))
+
+
+def uneven_documents(setup: Setup) -> Variant:
+    """Lengths from 100 to 3,000, under ids in no order."""
+    draw = random.Random(0)
+    ids: list[int] = []
+    for name in draw.sample(range(1000), 100):
+        ids += [name] * setup.size(draw.randint(100, 3000))
+    return _documents(setup.indices(ids[: setup.size(8192)]))
+
+
+def prefix(setup: Setup) -> Variant:
+    length = setup.size(2000)
+    return Variant(
+        {"prefix": length},
+        lambda b, h, i, j: (j <= i) | (j < length),
+        parameters="prefix: i32",
+        keep="k.pos <= q.pos or k.pos < prefix",
+    )
+
+
+def chunks(setup: Setup) -> Variant:
+    size = setup.size(2048)
+    return Variant(
+        {"chunk": size},
+        lambda b, h, i, j: (j <= i) & (i // size == j // size),
+        parameters="chunk: i32",
+        keep="k.pos <= q.pos and q.pos // chunk == k.pos // chunk",
+    )
+
+
+def window_and_first_keys(setup: Setup) -> Variant:
+    width = setup.size(1024)
+    return Variant(
+        {"width": width},
+        lambda b, h, i, j: (j <= i) & ((i - j < width) | (j < 4)),
+        parameters="width: i32",
+        keep="k.pos <= q.pos and (q.pos - k.pos < width or k.pos < 4)",
+    )
+
+
+STANDARD: dict[str, Callable[[Setup], Variant]] = {
+    "causal": lambda setup: CAUSAL,
+    "alibi": alibi,
+    "softcap": softcap,
+    "window": window,
+    "documents": documents,
+}
+FURTHER: dict[str, Callable[[Setup], Variant]] = {
+    "prefix": prefix,
+    "chunks": chunks,
+    "two-sided-window": lambda setup: window(setup, causal=False),
+    "window-and-first-keys": window_and_first_keys,
+    "uneven-documents": uneven_documents,
+}
