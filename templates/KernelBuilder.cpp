@@ -225,6 +225,8 @@ void KernelBuilder::release(Val ring, Val step, int threads) {
   create<ReleaseOp>(ring.value(), operand(step), threads);
 }
 
+void KernelBuilder::scheduleBarrier(Val never) { create<ScheduleBarrierOp>(never.value()); }
+
 void KernelBuilder::barrier(Val id, int threads, bool arriveOnly) {
   create<BarrierOp>(operand(id), threads, arriveOnly);
 }

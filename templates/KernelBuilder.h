@@ -105,6 +105,7 @@ public:
   std::vector<Val> wait(Val ring, Val step);
   void release(Val ring, Val step, int threads);
   void barrier(Val id, int threads, bool arriveOnly = false);
+  void scheduleBarrier(Val never);
   void syncBlock() { barrier(0, threads()); }
 
 private:

@@ -115,6 +115,10 @@ void lower(Lowering &l, BarrierOp op) {
         l.scalar(op.getId()));
 }
 
+void lower(Lowering &l, ScheduleBarrierOp op) {
+  l.ptx("{ SPIN: @$0 bra SPIN; }", l.scalar(op.getNever()));
+}
+
 void lower(Lowering &l, ShuffleOp op) {
   l.bind(op, l.shuffleFrom(l.scalar(op.getValue()), l.scalar(op.getLane())));
 }
@@ -132,7 +136,7 @@ void lower(Lowering &l, SetRegistersOp op) {
 
 bool lowerSyncOp(Lowering &l, Operation &op) {
   return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, BarrierOp, ShuffleOp,
-                  BallotOp, SetRegistersOp>(op, [&](auto typed) { lower(l, typed); });
+                  BallotOp, SetRegistersOp, ScheduleBarrierOp>(op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -43,4 +43,14 @@ def Tile_BarrierOp : Tile_CheckedOp<"barrier"> {
   let arguments = (ins I32:$id, I32Attr:$threads, UnitAttr:$arriveOnly);
 }
 
+def Tile_ScheduleBarrierOp : Tile_Op<"schedule_barrier"> {
+  let summary = "Keeps ptxas from moving later instructions above this point";
+  let description = [{
+    ptxas 13.0 moves a wgmma wait to the top of its basic block, above the work that should overlap
+    the product. This ends the block with a branch on `never`, which must be false in a way that
+    ptxas cannot see.
+  }];
+  let arguments = (ins I1:$never);
+}
+
 #endif

@@ -125,10 +125,8 @@ private:
   }
 
   void finishValues(Val pending) {
-    // ptxas 13.0 moves a wgmma wait to the top of its basic block, above the exponentials that
-    // should overlap the product. Waiting again for a slot that is full ends that block.
     if (schedule_.overlapSoftmax)
-      b_.wait(p_.values, step_ - 1);
+      b_.scheduleBarrier(!block_.exists());
     values_ = b_.mmaWait(pending);
     b_.release(p_.values, step_ - 1, tile::warpgroupSize);
   }
