@@ -59,6 +59,17 @@ void annotateInlinePtx(llvm::Function &function) {
   }
 }
 
+/// Templates place work beside asynchronous products on purpose. Sinking it toward its uses undoes
+/// that, and keeps its inputs in registers for longer.
+class PassesWithoutSinking : public llvm::legacy::PassManager {
+public:
+  void add(llvm::Pass *pass) override {
+    std::unique_ptr<llvm::Pass> owned(pass);
+    if (!pass->getPassName().ends_with_insensitive("code sinking"))
+      PassManager::add(owned.release());
+  }
+};
+
 } // namespace
 
 void registerLlvmTranslation(mlir::DialectRegistry &registry) {
@@ -86,7 +97,7 @@ std::string emitPtx(mlir::ModuleOp module, const Target &target,
   }
 
   // No optimisation pipeline: ptxas does that work again, and knows the cost in registers.
-  llvm::legacy::PassManager passes;
+  PassesWithoutSinking passes;
   passes.add(llvm::createEarlyCSEPass());
   llvm::SmallString<0> ptx;
   llvm::raw_svector_ostream stream(ptx);

@@ -116,7 +116,7 @@ void lower(Lowering &l, BarrierOp op) {
 }
 
 void lower(Lowering &l, ScheduleBarrierOp op) {
-  l.ptx("{ SPIN: @$0 bra SPIN; }", l.scalar(op.getNever()));
+  l.ptx("{ @!$0 bra DONE; SPIN: nanosleep.u32 0; bra SPIN; DONE: }", l.scalar(op.getNever()));
 }
 
 void lower(Lowering &l, ShuffleOp op) {
