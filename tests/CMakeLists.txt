@@ -21,6 +21,7 @@ foreach(suite IN LISTS suites)
   # Tests find examples and fixtures relative to the repository's root.
   add_test(NAME ${suite} COMMAND ${program} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+add_subdirectory(unit/runtime)
 
 find_program(TREADLE_LIT NAMES lit llvm-lit REQUIRED HINTS ${LLVM_TOOLS_BINARY_DIR})
 find_program(TREADLE_PTXAS ptxas REQUIRED HINTS ${TREADLE_CUDA_INCLUDE_DIR}/../bin)

@@ -116,7 +116,8 @@ AssemblerReport parseAssemblerLog(std::string_view log) {
   while (!log.empty()) {
     const std::string_view line = log.substr(0, log.find('\n'));
     log.remove_prefix(std::min(line.size() + 1, log.size()));
-    if (line.find("warning") != none || line.find("(C75") != none) {
+    if (line.starts_with("warning") || line.find(" warning ") != none ||
+        line.find("(C75") != none) {
       report.warnings.emplace_back(line);
     } else if (const size_t place = line.find(entryMark); place != none) {
       const std::string_view rest = line.substr(place + entryMark.size());
