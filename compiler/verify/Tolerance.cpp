@@ -9,8 +9,9 @@ namespace {
 
 /// A few f32 roundings, or one of the GPU's approximations of exp2, log2 or a reciprocal.
 constexpr double f32Error = 0x1p-21;
-/// That of `tanh.approx`.
-constexpr double tanhError = 0x1p-11;
+/// A score that is rounded to bf16 weights may use the GPU's own tanh.
+constexpr double hardwareTanhError = 0x1p-11;
+constexpr double tanhError = 0x1p-18;
 
 /// A sum of errors whose signs are independent.
 class ErrorSum {
@@ -28,9 +29,9 @@ private:
   double squares_ = 0;
 };
 
-double roundingIn(mlir::Region &region) {
+double roundingIn(mlir::Region &region, double ofTanh = tanhError) {
   bool hasTanh = !region.getOps<mlir::math::TanhOp>().empty();
-  return f32Error + (hasTanh ? tanhError : 0);
+  return f32Error + (hasTanh ? ofTanh : 0);
 }
 
 /// 0 where the function is not finite: there is no error to allow for.
@@ -55,12 +56,12 @@ double halfUlp(DType dtype, double magnitude) {
   return 0.5;
 }
 
-ErrorModel::ErrorModel(attn::AttentionOp kernel)
-    : scoreRounding_(roundingIn(kernel.getScore())),
-      outputRounding_(roundingIn(kernel.getOutput())) {
+ErrorModel::ErrorModel(attn::AttentionOp kernel) : outputRounding_(roundingIn(kernel.getOutput())) {
   for (attn::HeadsAttr heads : {kernel.getQ(), kernel.getK(), kernel.getV()})
-    if (heads.getElement().isF16())
-      operandType_ = DType::F16;
+    if (heads.getElement().isBF16())
+      operandType_ = DType::BF16;
+  scoreRounding_ =
+      roundingIn(kernel.getScore(), operandType_ == DType::BF16 ? hardwareTanhError : tanhError);
   if (!kernel.getQuery().empty())
     queryRounding_ = halfUlp(operandType_, 1) + roundingIn(kernel.getQuery());
 }

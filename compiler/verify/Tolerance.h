@@ -25,7 +25,7 @@ public:
 private:
   double logitError(const AttentionRow &row, size_t key) const;
 
-  DType operandType_ = DType::BF16;
+  DType operandType_ = DType::F16;
   double queryRounding_ = 0;
   double scoreRounding_ = 0;
   double outputRounding_ = 0;

@@ -163,7 +163,7 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
   namespace math = mlir::math;
   // Angles may be off by 1e-6, and the products of a rotation may cancel: so errors are in
   // proportion to the largest element of a row.
-  double rowError = kernel.getOps<math::TanhOp>().empty() ? 0x1p-18 : 0x1p-10;
+  constexpr double rowError = 0x1p-18;
   Inputs exact = transformExactly(judge, kernel, 1);
   // Where the spec itself rounds, an error that small may decide which way.
   std::vector<Inputs> nearby;
