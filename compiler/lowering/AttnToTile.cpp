@@ -5,6 +5,7 @@
 #include "runtime/Fail.h"
 #include "templates/attention/Templates.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Pass/Pass.h"
 
@@ -35,10 +36,16 @@ struct ScheduledAttention {
   }
 
   void emit(ModuleOp module) const {
-    // The hardware's tanh is within 2^-11, which the rounding of bf16 weights exceeds.
-    if (problem.operandType.isBF16())
+    // The hardware's tanh is specified within 2^-11, less than bf16 weights round by. An H100's is
+    // within 1.2e-5, which serves f16 too.
+    if (problem.operandType.isBF16() || target.isHopper)
       problem.op.getScore().walk(
           [](math::TanhOp op) { op.setFastmath(arith::FastMathFlags::afn); });
+    // The limit on lengths keeps the distance between two coordinates within i32.
+    problem.op.walk([](arith::SubIOp op) {
+      if (op.getLhs().getDefiningOp<attn::CoordOp>() && op.getRhs().getDefiningOp<attn::CoordOp>())
+        op.setOverflowFlags(arith::IntegerOverflowFlags::nsw);
+    });
     const AttentionSchedule &s = choice.schedule;
     if (s.hopper)
       emitHopperPrefill(module, problem, *s.hopper, s.decodeTokens);

@@ -1,5 +1,6 @@
 #include "compiler/lowering/Conversions.h"
 #include "compiler/lowering/Lowering.h"
+#include "compiler/lowering/Offsets.h"
 
 using namespace mlir;
 using namespace treadle::tile;
@@ -18,8 +19,8 @@ void lower(Lowering &l, IotaOp op) {
   for (int row = 0; row < type.rowsPerThread(); ++row)
     for (int index = 0; index < type.columnsPerThread(); ++index)
       result.at(row, index) =
-          first + (row * type.rowStep() + index / type.getRun() * type.columnStep() +
-                   index % type.getRun());
+          withOffset(first, row * type.rowStep() + index / type.getRun() * type.columnStep() +
+                                index % type.getRun());
   l.bind(op, result.registers);
 }
 

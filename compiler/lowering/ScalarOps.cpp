@@ -2,6 +2,7 @@
 // a call, and a call inside a wgmma pipeline serialises the pipeline.
 #include "compiler/lowering/Conversions.h"
 #include "compiler/lowering/Lowering.h"
+#include "compiler/lowering/Offsets.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -95,6 +96,8 @@ bool mayApproximate(Operation &op) {
 Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
   if (auto readOp = dyn_cast<tile::ReadOp>(op))
     return read(e, readOp, operands[0], operands[1]);
+  if (const std::optional<Val> folded = foldOffsets(e, op, operands))
+    return *folded;
   if (operands.empty() || !op.getResult(0).getType().isF32())
     return e.copy(op, operands);
   const Val x = operands.front();

@@ -117,7 +117,7 @@ private:
     if (distance.fromPosition)
       origin = out_.make<AddIOp>(
           out_.make<SubIOp>(coordinate(Coordinate::KvLen), coordinate(Coordinate::QLen)), origin);
-    Value key = out_.make<SubIOp>(coordinate(Coordinate::KPos), origin);
+    Value key = out_.make<SubIOp>(coordinate(Coordinate::KPos), origin, IntegerOverflowFlags::nsw);
     row = out_.make<SIToFPOp>(out_.builder.getF32Type(), row);
     key = out_.make<SIToFPOp>(out_.builder.getF32Type(), key);
     return distance.sign > 0 ? out_.make<SubFOp>(row, key) : out_.make<SubFOp>(key, row);
