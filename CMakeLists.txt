@@ -17,6 +17,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(TREADLE_BUILD_TESTS "Build the tests" ON)
+option(TREADLE_BUILD_FUZZERS "Build the libFuzzer targets (needs Clang)" OFF)
 option(TREADLE_BUILD_PYTHON "Build the Python module, which needs nanobind" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
