@@ -6,7 +6,8 @@ function(treadle_library name export_name)
   set_target_properties(${name} PROPERTIES
     EXPORT_NAME ${export_name} LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
   target_link_libraries(${name} PRIVATE treadle_options ${ARGN})
-  target_link_options(${name} PRIVATE LINKER:--version-script=${exports} LINKER:-Bsymbolic-functions)
+  target_link_options(${name} PRIVATE
+    LINKER:--version-script=${exports} LINKER:-Bsymbolic-functions LINKER:--no-undefined)
   target_compile_features(${name} INTERFACE cxx_std_20)
   target_include_directories(${name} INTERFACE
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

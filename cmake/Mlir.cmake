@@ -17,6 +17,13 @@ foreach(library IN LISTS libraries)
   endif()
 endforeach()
 
+# So that an installed library, or a wheel, needs nothing that a minimal system lacks.
+if(TARGET zstd::libzstd_static)
+  get_target_property(links LLVMSupport INTERFACE_LINK_LIBRARIES)
+  list(TRANSFORM links REPLACE libzstd_shared libzstd_static)
+  set_target_properties(LLVMSupport PROPERTIES INTERFACE_LINK_LIBRARIES "${links}")
+endif()
+
 # Generates <name>.<suffix>.inc beside the build's copy of `file`, for each "suffix=generator" pair.
 function(treadle_tablegen file)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "DIALECT" "OUTPUTS")

@@ -29,7 +29,7 @@ std::string applyScale(KernelText &kernel, char operation, std::string_view name
 }
 
 std::string applyBias(KernelText &kernel, const BiasSpec &bias, int heads) {
-  std::array<std::string, 4> axes{"batch", std::to_string(heads), "_", "_"};
+  std::array<std::string, 4> axes{"batch", std::to_string(heads), "q.len", "k.len"};
   std::array indices{"request", "q.head", "q.row", "k.pos"};
   for (size_t axis = 0; axis < axes.size(); ++axis) {
     if (bias.broadcast[axis]) {

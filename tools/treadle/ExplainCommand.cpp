@@ -13,6 +13,10 @@ void printField(std::string_view label, std::string_view text) {
   printLine("  {:<12}{}", label, text);
 }
 
+bool isNumber(const Formula &formula) {
+  return !formula.empty() && formula.find_first_not_of("0123456789") == Formula::npos;
+}
+
 std::string describeParameter(const Parameter &parameter) {
   std::vector<std::string_view> dtypes;
   for (DType dtype : parameter.dtypes)
@@ -21,7 +25,7 @@ std::string describeParameter(const Parameter &parameter) {
   if (parameter.isTensor) {
     std::vector<std::string_view> axes;
     for (const Formula &axis : parameter.shape)
-      axes.push_back(axis.empty() ? std::string_view("_") : axis);
+      axes.push_back(isNumber(axis) ? std::string_view(axis) : "_");
     text += fmt::format("[{}]", fmt::join(axes, ", "));
   }
   return text + (parameter.written ? ", written" : "") + (parameter.optional ? ", optional" : "");
