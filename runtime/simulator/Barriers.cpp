@@ -46,6 +46,11 @@ void Mbarrier::acquire(Warp &warp) {
   awaited_ = phase_;
 }
 
+void Mbarrier::noteWait(const Issuer &waiter) {
+  std::erase_if(waits_, [&](const auto &wait) { return wait.second.warp == waiter.warp; });
+  waits_.emplace_back(waiter.warp->now(), waiter);
+}
+
 void Mbarrier::arrive(Block &block, uint32_t count) {
   pending_ -= count;
   endPhaseIfDone(block);
@@ -64,6 +69,11 @@ void Mbarrier::noteCopy(const Issuer &issuer) {
 void Mbarrier::endPhaseIfDone(Block &block) {
   if (pending_ != 0 || bytes_ != 0)
     return;
+  for (const auto &[moment, waiter] : waits_)
+    if (!arriving_.seen.covers(moment) && !causes_.covers(moment))
+      waiter.blame("possible hang: nothing keeps the mbarrier's next phase from ending before this "
+                   "wait, which would then miss its own");
+  waits_.clear();
   arriving_.seen.advance(phaseEnd());
   ended_ = arriving_;
   pending_ = count_;

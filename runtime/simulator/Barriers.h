@@ -24,11 +24,15 @@ private:
   History history_;
 };
 
-/// Who to blame for a fault that shows only when asynchronous work ends.
+/// Who to blame for a fault that shows only later.
 struct Issuer {
   const Warp *warp = nullptr;
   int lane = 0;
   uint32_t line = 0;
+
+  [[noreturn]] void blame(std::string message) const {
+    warp->reportAt(line, lane, {std::move(message)});
+  }
 };
 
 class Mbarrier {
@@ -43,6 +47,10 @@ public:
   Moment phaseEnd() const { return {agent_, firstTime_ + phase_}; }
 
   void release(Warp &warp) { warp.release(arriving_); }
+  /// The phase cannot end before this point of the warp, though waiters learn nothing of it.
+  void dependOn(const Warp &warp) { causes_.join(warp.history.seen); }
+  /// A wait by parity passes only during this phase, so it must be sure to come before its end.
+  void noteWait(const Issuer &waiter);
   /// Gives a warp the history of every phase that has ended.
   void acquire(Warp &warp);
 
@@ -56,6 +64,9 @@ public:
   /// A copy whose end nobody has waited for, if there is one.
   const Issuer *unawaitedCopy() const { return awaited_ < copyPhases_ ? &lastCopy_ : nullptr; }
 
+  /// Whether fence.mbarrier_init has made it visible to TMA, as a proxy fence also would.
+  bool published = false;
+
 private:
   void endPhaseIfDone(Block &block);
 
@@ -68,6 +79,8 @@ private:
   uint32_t phase_ = 0;
   History arriving_;
   History ended_;
+  VectorClock causes_;
+  std::vector<std::pair<Moment, Issuer>> waits_;
   uint32_t awaited_ = 0;
   uint32_t copyPhases_ = 0;
   Issuer lastCopy_;

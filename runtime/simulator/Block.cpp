@@ -199,7 +199,13 @@ Mbarrier &Block::mbarrier(const Warp &warp, int lane, uint32_t address) {
   return slot->second.barrier;
 }
 
+void Block::publishMbarriers(const Warp &warp) {
+  for (auto &[address, slot] : mbarriers_)
+    slot.barrier.published |= slot.barrier.initialised().agent == warp.now().agent;
+}
+
 void Block::schedule(Completion completion) {
+  completion.barrier->dependOn(*completion.issuer.warp);
   constexpr uint32_t delays[] = {1, 16, 256, longestDelay};
   completion.due = turns_ + grid_.random.below(delays[grid_.random.below(std::size(delays))]);
   completions_.push_back(std::move(completion));
@@ -215,7 +221,7 @@ void Block::complete(size_t index) {
     barrier.noteCopy(completion.issuer);
     barrier.expectBytes(*this, -completion.bytes);
   } else if (barrier.pendingArrivals() == 0) {
-    blame(completion.issuer, "the mbarrier gets more arrivals than its count");
+    completion.issuer.blame("the mbarrier gets more arrivals than its count");
   } else {
     barrier.arrive(*this, 1);
   }
@@ -226,11 +232,7 @@ void Block::finish() {
     complete(completions_.size() - 1);
   for (const auto &[address, slot] : mbarriers_)
     if (const Issuer *issuer = slot.barrier.unawaitedCopy())
-      blame(*issuer, "the block ends, but no thread has waited for this TMA copy");
-}
-
-void Block::blame(const Issuer &issuer, std::string_view message) const {
-  issuer.warp->reportAt(issuer.line, issuer.lane, {std::string(message)});
+      issuer->blame("the block ends, but no thread has waited for this TMA copy");
 }
 
 void Block::reportDeadlock() const {

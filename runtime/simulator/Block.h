@@ -90,6 +90,7 @@ public:
   void initMbarrier(const Warp &warp, int lane, uint32_t address, uint32_t count);
   void invalidateMbarrier(const Warp &warp, int lane, uint32_t address);
   Mbarrier &mbarrier(const Warp &warp, int lane, uint32_t address);
+  void publishMbarriers(const Warp &warp);
   void schedule(Completion completion);
 
   /// Registers that setmaxnreg has given up, counted per thread of one warp.
@@ -103,7 +104,7 @@ private:
 
   [[noreturn]] void refuseShared(const Warp &warp, int lane, uint32_t address, uint32_t bytes,
                                  uint32_t alignment) const;
-  [[noreturn]] void blame(const Issuer &issuer, std::string_view message) const;
+
   [[noreturn]] void reportDeadlock() const;
   bool runSomeWarp();
   void complete(size_t index);

@@ -140,8 +140,11 @@ Action wait(Decoder &decoder, Space space) {
       if (byParity ? (barrier.phase() - phases[lane]) % 2 == 0 : barrier.phase() == phases[lane])
         return;
       passed |= laneBit(lane);
-      if (std::exchange(acquired, &barrier) != &barrier)
-        barrier.acquire(warp);
+      if (std::exchange(acquired, &barrier) == &barrier)
+        return;
+      barrier.acquire(warp);
+      if (sleeps && byParity)
+        barrier.noteWait({&warp, lane, in.line});
     });
     warp.setPredicate(in[0], passed, sleeps ? passed : mask);
     if (passed == mask)

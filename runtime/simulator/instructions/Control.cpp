@@ -104,6 +104,10 @@ Action sleep(Decoder &decoder) {
 }
 
 Action fence(Decoder &decoder) {
+  if (decoder.take("mbarrier_init")) {
+    decoder.ignoreOrdering();
+    return [](Warp &warp, const Instruction &, Mask) { warp.block().publishMbarriers(warp); };
+  }
   if (!decoder.take("proxy") || !decoder.take("async") || decoder.take("global"))
     return nothing(decoder);
   decoder.takeSpace();

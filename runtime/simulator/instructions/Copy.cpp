@@ -137,6 +137,9 @@ void loadBox(Warp &warp, int lane, const Instruction &in, int rank) {
   const TensorMapFields map = readTensorMap(warp, lane, in[1], rank);
   Mbarrier &barrier =
       block.mbarrier(warp, lane, sharedAddress(warp, in[2 + rank], lane, Space::Shared));
+  if (!barrier.published && !warp.history.fenced.covers(barrier.initialised()))
+    warp.fault(lane, "missing proxy fence: neither fence.proxy.async nor fence.mbarrier_init lies "
+                     "between mbarrier.init and this TMA copy");
   Coordinates origin{};
   uint64_t rows = 1;
   for (int axis = 0; axis < rank; ++axis) {

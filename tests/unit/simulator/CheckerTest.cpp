@@ -204,6 +204,18 @@ TEST(Ring, OneThreadReleasesWhatItsWarpgroupReadBeforeTheProduct) {
                         {"shared-memory race", "TMA write", read}));
 }
 
+TEST(Ring, AWaitThatTheNextPhaseCanOvertake) {
+  // Under some seeds the hang happens, and is reported as a deadlock.
+  EXPECT_TRUE(failsWith(edited(ring(), waitForProduct, waitUntilFull + waitForProduct),
+                        {"mbarrier.try_wait"}));
+}
+
+TEST(Ring, MbarriersMustBeFencedForTma) {
+  const std::string fence = "fence.mbarrier_init.release.cluster;";
+  EXPECT_TRUE(gives(edited(ring(), fence, "fence.proxy.async;"), ringSum));
+  EXPECT_TRUE(failsWith(edited(ring(), fence, ""), {"missing proxy fence", "mbarrier.init"}));
+}
+
 TEST(Ring, WrongParityOrByteCount) {
   EXPECT_TRUE(failsWith(edited(ring(), waitUntilEmpty, waitFor("%r2+16", "%r3")),
                         {"deadlock", "parity 0 of mbarrier 0xc10", "mbarrier.try_wait"}));
