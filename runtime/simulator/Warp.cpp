@@ -40,6 +40,7 @@ void Warp::start() {
   copies = {};
   matrices = {};
   meeting = Meeting::None;
+  carries = 0;
   registerAllowance = grid.registersAtEntry();
 }
 

@@ -132,6 +132,8 @@ public:
   Lanes<CopyQueue> copies;
   MatrixQueue matrices;
   Meeting meeting = Meeting::None;
+  /// The lanes whose carry flag is set.
+  Mask carries = 0;
   /// The result of the bar.red that released the warp.
   uint32_t barrierVotes = 0;
   /// Per thread, as setmaxnreg leaves it.

@@ -216,9 +216,43 @@ Action decodeOperation(Decoder &decoder, const Operation &operation) {
   };
 }
 
+/// add, sub and mad with a carry in (addc, subc, madc), a carry out (.cc), or both.
+Action decodeWithCarry(Decoder &decoder) {
+  const bool takesCarry = decoder.opcode().ends_with('c');
+  const bool givesCarry = decoder.take("cc");
+  const bool subtracts = decoder.opcode().starts_with("sub");
+  const bool multiplies = decoder.opcode().starts_with("mad");
+  const bool high = multiplies && decoder.requireOneOf({"lo", "hi"}) == 1;
+  const Type type = decoder.takeType();
+  const int count = multiplies ? 3 : 2;
+  decoder.expectScalars(1 + count);
+  decoder.expectResults(1);
+  return [=](Warp &warp, const Instruction &in, Mask mask) {
+    Sources sources;
+    for (int i = 0; i < count; ++i)
+      sources[i] = warp.read(in[1 + i], type);
+    forEachLane(mask, [&](int lane) {
+      const Inputs x{sources, lane, type};
+      const uint64_t first = !multiplies ? x[0] : high ? productHigh(x) : multiply(x);
+      const __int128 left = first & type.ones();
+      const __int128 right =
+          __int128{x[count - 1] & type.ones()} + (takesCarry ? warp.carries >> lane & 1 : 0);
+      const __int128 total = subtracts ? left - right : left + right;
+      warp.set(in[0], lane, static_cast<uint64_t>(total));
+      if (givesCarry)
+        warp.carries =
+            (warp.carries & ~laneBit(lane)) | (total >> type.bits != 0 ? laneBit(lane) : 0);
+    });
+  };
+}
+
 } // namespace
 
 Action decodeInteger(Decoder &decoder) {
+  for (const std::string_view opcode : {"addc", "subc", "madc"})
+    if (decoder.opcode() == opcode ||
+        (decoder.opcode() == opcode.substr(0, 3) && decoder.has("cc")))
+      return decodeWithCarry(decoder);
   for (const Operation &operation : operations)
     if (operation.opcode == decoder.opcode() &&
         std::ranges::all_of(operation.modes, [&](std::string_view mode) {

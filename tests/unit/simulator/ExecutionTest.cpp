@@ -130,6 +130,16 @@ TEST(Execution, NarrowLoadsExtendToTheirRegister) {
   EXPECT_EQ(simulate(snippet), (Words{0xffffff80, 0x7f, 0xffff8001, 0xffffffff}));
 }
 
+TEST(Execution, CarriesAndBorrows) {
+  const Snippet snippet{R"(
+    mov.b32 %r9, -1;
+    mad.lo.cc.u32 %r0, %r9, 2, 3; madc.hi.cc.u32 %r1, %r9, 2, %r9; addc.u32 %r2, 10, 0;
+    sub.cc.u64 %d0, 1, 2; subc.u32 %r3, 10, 4;
+    st.global.v4.b32 [%out], {%r0, %r1, %r2, %r3};)",
+                        1, 4};
+  EXPECT_EQ(simulate(snippet), (Words{1, 1, 11, 5}));
+}
+
 TEST(Execution, ApproximateFunctions) {
   const std::pair<const char *, double> cases[] = {
       {"ex2.approx.ftz", std::exp2(0.75)}, {"lg2.approx", std::log2(0.75)},
@@ -182,7 +192,7 @@ TEST(Execution, ALongRunThatKeepsWritingIsNoRunaway) {
 TEST(Loading, RefusesWhatItCannotExecute) {
   const std::pair<const char *, const char *> cases[] = {
       {"tex.1d.v4.f32.s32 %r0, %r1;", "unknown opcode tex"},
-      {"add.cc.u32 %r0, %r1, %r2;", "unknown modifier .cc"},
+      {"prmt.b32.f4e %r0, %r1, %r2, 1;", "unknown modifier .f4e"},
       {"add.u32 %r0, %r1;", "operands do not fit"},
       {"add.u32 1, %r1, %r2;", "must be a register"},
       {"add.u32 %r0, %r1, %q2;", "unknown name %q2"},
