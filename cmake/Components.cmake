@@ -7,7 +7,9 @@ target_include_directories(treadle_options SYSTEM INTERFACE ${PROJECT_BINARY_DIR
 target_compile_options(treadle_options INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers -ffunction-sections -fdata-sections)
 target_link_options(treadle_options INTERFACE
-  LINKER:--gc-sections LINKER:--as-needed LINKER:--exclude-libs,ALL
+  LINKER:--gc-sections LINKER:--as-needed
+  # Not in programs, where it would hide a sanitizer's own malloc.
+  $<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>:LINKER:--exclude-libs,ALL>
   LINKER:--build-id) # The compiler's part of every cache key.
 # Header-only, so that an installed Treadle does not depend on one version of libfmt.
 target_link_libraries(treadle_options INTERFACE fmt::fmt-header-only)
