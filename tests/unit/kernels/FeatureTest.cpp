@@ -138,6 +138,15 @@ void addExpressions(std::vector<Feature> &all) {
       return hidden ? -INFINITY : elementAt(bias, at);
     });
   };
+  add("functions", "",
+      "let x = dot(q, k) / 8\n  let far = 1 + abs(q.pos - k.pos)\n"
+      "  score erf(x) + sigmoid(x) + sin(x) * cos(k.pos) + log(far) - log2(far) + rsqrt(far) +\n"
+      "        exp2(-abs(x)) + far ** 0.3 + round(far / 4) % 3 - ceil(far / 64)");
+  add("f64_arithmetic", "rate: f64, table: f64[_]",
+      "score f32(dot(q, k) / 8 * rate + table[k.pos] * exp(-rate * q.row / 100))");
+  add("table_types", "a: i8[_], b: i16[_], c: e4m3[_], d: e5m2[_], e: f16[_], f: index[_]",
+      "score dot(q, k) / 8 + (a[k.pos] - b[q.row] * f[k.pos - 5]) / 16 + c[k.pos] * d[q.row] + "
+      "e[k.pos + 9]");
   add("query_rope", "", causal + "query turn<32>(q, q.pos)");
   all.push_back({"all_at_once",
                  {.parameters = "window: i32, cap: f32, sinks: f32[HQ], k_scale: f32, v_scale: f32",

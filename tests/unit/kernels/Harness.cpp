@@ -49,6 +49,11 @@ std::string describe(const Problem &problem, const Platform &platform) {
 
 } // namespace
 
+int fromEnvironment(const char *name, int fallback) {
+  const char *text = std::getenv(name);
+  return text ? std::stoi(text) : fallback;
+}
+
 bool onGpu() { return gpu() != nullptr; }
 
 std::vector<std::string> targets() {
@@ -61,7 +66,7 @@ Trial::Trial(Source text, const Problem &problem, Platform platform)
     : source(std::move(text)),
       spec(Spec::parse({source.text, source.file, source.name, source.constants})),
       inputs(*spec, problem), platform_(std::move(platform)),
-      description_(source.text + describe(problem, platform_)),
+      description_(source.text + source.schedule + "\n" + describe(problem, platform_)),
       device_(onGpu() ? std::shared_ptr<Device>(gpu(), [](Device *) {}) : makeSimulator({})) {}
 
 void Trial::launch(std::span<const Argument> onDevice) const {

@@ -3,6 +3,7 @@
 //   TREADLE_BACKEND=simulator   uses the simulator even so
 //   TREADLE_TEST_SPECS=N        the number of random specs
 //   TREADLE_TEST_SEED=N         the seed of the first of them
+//   TREADLE_TEST_SCHEDULES=N    the number of tuning candidates for each kind of call
 #pragma once
 
 #include "compiler/verify/Elements.h"
@@ -13,6 +14,8 @@
 #include <gtest/gtest.h>
 
 namespace treadle::test {
+
+int fromEnvironment(const char *name, int fallback);
 
 bool onGpu();
 /// Those of "sm_90a" and "sm_80" that can run here.

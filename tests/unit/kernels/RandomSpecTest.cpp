@@ -5,11 +5,6 @@
 namespace treadle::test {
 namespace {
 
-int fromEnvironment(const char *name, int fallback) {
-  const char *text = std::getenv(name);
-  return text ? std::stoi(text) : fallback;
-}
-
 std::string randomBody(Random &random) {
   RandomExpressions expressions(random);
   std::string body;
@@ -87,13 +82,13 @@ TEST_P(RandomSpecTest, MatchesTheReference) {
   AttentionText text = randomText(random);
   Problem problem = randomProblem(random, text);
   problem.seed = seed;
-  Trial trial(text, problem, {targets()[seed % targets().size()], random.pick({1, 3}), seed});
+  Trial trial(text, problem, {targets()[seed % targets().size()], random.pick({1, 3, 20}), seed});
   EXPECT_TRUE(trial.matchesReference());
 }
 
 auto seeds() {
   int first = fromEnvironment("TREADLE_TEST_SEED", 0);
-  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 30));
+  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 60));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(), testing::PrintToStringParamName());

@@ -1,0 +1,75 @@
+// Code that the usual call does not reach: tuning candidates, and the other targets.
+#include "compiler/Compile.h"
+#include "compiler/verify/Random.h"
+#include "runtime/cuda/Assembler.h"
+#include "templates/Target.h"
+#include "tests/unit/kernels/Harness.h"
+
+namespace treadle::test {
+namespace {
+
+const std::string window = "keep k.pos <= q.pos and q.pos - k.pos < 300";
+
+class SchedulesTest : public OnEachTarget {
+protected:
+  void checkCandidates(const AttentionText &text, ShapeClass shapeClass, const Problem &problem) {
+    std::vector<std::string> candidates = scheduleCandidates(
+        *text.parse(), {GetParam(), {{trait::shapeClass, static_cast<int64_t>(shapeClass)}}});
+    ASSERT_FALSE(candidates.empty());
+    std::vector<int64_t> order = Random(text.dim).permutation(std::ssize(candidates));
+    order.resize(std::min<size_t>(order.size(), fromEnvironment("TREADLE_TEST_SCHEDULES", 5)));
+    for (int64_t index : order) {
+      Source source{.text = text.str(), .schedule = candidates[index]};
+      EXPECT_TRUE(
+          Trial(source, problem, {GetParam(), 2, static_cast<uint64_t>(index)}).matchesReference());
+    }
+  }
+};
+
+TEST_P(SchedulesTest, DensePrefillCandidatesAreRight) {
+  checkCandidates({.body = window, .dim = 64}, ShapeClass::Long,
+                  {.batch = 1, .qLength = 300, .kvLength = 450});
+}
+
+TEST_P(SchedulesTest, PagedPrefillCandidatesAreRight) {
+  checkCandidates({.body = window, .qStorage = "ragged", .kvStorage = "paged", .dim = 128},
+                  ShapeClass::Long, {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}});
+}
+
+TEST_P(SchedulesTest, DecodeCandidatesAreRight) {
+  checkCandidates({.kvStorage = "paged", .qHeads = 8, .kvHeads = 2, .dim = 128}, ShapeClass::Decode,
+                  {.qLengths = {1, 1}, .kvLengths = {1500, 70}});
+}
+
+TREADLE_ON_EACH_TARGET(SchedulesTest);
+
+class OtherTargetsTest : public OnEachTarget {};
+
+TEST_P(OtherTargetsTest, TheLargestTilesFitAndAreRight) {
+  const AttentionText texts[] = {
+      {.body = window, .dim = 256},
+      {.kvStorage = "paged", .kType = "e4m3", .outType = "e5m2", .dim = 128},
+      {.kvStorage = "paged", .qHeads = 4, .dim = 576, .vDim = 512, .valuesInKeys = true}};
+  for (const AttentionText &text : texts)
+    for (auto [shapeClass, queries] : {std::pair{ShapeClass::Long, 20}, {ShapeClass::Decode, 1}}) {
+      Variant variant = compile(
+          *text.parse(), {GetParam(), {{trait::shapeClass, static_cast<int64_t>(shapeClass)}}});
+      for (const Launch &launch : variant.plan.launches)
+        EXPECT_LE(launch.sharedBytes, Target::named(GetParam()).sharedBytesPerBlock);
+      if (auto assembler = findAssembler(Settings::fromEnvironment(), GetParam());
+          assembler && &text == &texts[1]) {
+        assembler->assemble(variant);
+        EXPECT_FALSE(variant.cubin.empty());
+      }
+      // A GPU may be older than the target.
+      if (!onGpu())
+        EXPECT_TRUE(Trial(text, {.batch = 1, .qLength = queries}, platform()).matchesReference());
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, OtherTargetsTest,
+                         testing::Values("sm_86", "sm_89", "sm_100", "sm_120"),
+                         [](const auto &info) { return info.param; });
+
+} // namespace
+} // namespace treadle::test
