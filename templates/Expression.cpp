@@ -8,9 +8,7 @@
 using namespace mlir;
 
 namespace treadle {
-namespace {
 
-/// The op's results, or none if it is a leaf that is not bound.
 std::vector<Val> evaluateOp(KernelBuilder &b, Operation &op, ArrayRef<Val> operands,
                             const Bindings &bindings) {
   using Results = std::vector<Val>;
@@ -53,8 +51,6 @@ std::vector<Val> evaluateOp(KernelBuilder &b, Operation &op, ArrayRef<Val> opera
       })
       .Default([&](Operation *) { return Results{b.copy(op, operands)}; });
 }
-
-} // namespace
 
 void Expression::evaluateInto(Values &values, const Bindings &bindings) const {
   if (empty())

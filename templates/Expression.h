@@ -20,6 +20,10 @@ struct Bindings {
   bool scanTables = false;
 };
 
+/// The op's results, or none if it is a leaf that is not bound.
+std::vector<Val> evaluateOp(KernelBuilder &b, mlir::Operation &op, llvm::ArrayRef<Val> operands,
+                            const Bindings &bindings);
+
 class Expression {
 public:
   Expression(KernelBuilder &b, mlir::Region &region) : b_(b), region_(region) {}

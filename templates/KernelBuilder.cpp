@@ -90,6 +90,19 @@ Val KernelBuilder::reduceInThread(Reduction kind, Val input) {
   return wrap(create<ReduceOp>(type.withColumns(type.getLanes(), 1), kind, input.value()));
 }
 
+std::array<Val, 2> KernelBuilder::unzip(Val input) {
+  const RegsType type = input.regs();
+  const RegsType half = type.withColumns(type.getColumns() / 2, type.getRun() / 2);
+  auto op = create<UnzipOp>(half, half, input.value());
+  return {wrap(op.getEven()), wrap(op.getOdd())};
+}
+
+Val KernelBuilder::zip(Val even, Val odd) {
+  const RegsType half = even.regs();
+  return wrap(create<ZipOp>(half.withColumns(2 * half.getColumns(), 2 * half.getRun()),
+                            even.value(), odd.value()));
+}
+
 Val KernelBuilder::any(Val input) {
   return input.isTile() ? wrap(create<AnyOp>(boolType(), input.value())) : input;
 }

@@ -67,6 +67,8 @@ public:
   Val reduce(tile::Reduction kind, Val input);
   /// To one column for each lane.
   Val reduceInThread(tile::Reduction kind, Val input);
+  std::array<Val, 2> unzip(Val input);
+  Val zip(Val even, Val odd);
   /// Of a tile, or of a scalar that is the same in the whole warp.
   Val any(Val input);
   /// Between any two of f32 and the narrow types.

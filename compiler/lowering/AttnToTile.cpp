@@ -2,6 +2,7 @@
 
 #include "compiler/schedule/ChooseSchedule.h"
 #include "compiler/schedule/ScheduleText.h"
+#include "compiler/schedule/ScheduledTransform.h"
 #include "runtime/Fail.h"
 #include "templates/attention/Templates.h"
 
@@ -56,6 +57,10 @@ struct ScheduledAttention {
   }
 };
 
+ScheduledTransform scheduledTransform(attn::TransformOp op, const CompileRequest &request) {
+  return {op, traitOf(request, trait::aligned, 1) != 0, request.schedule};
+}
+
 class AttnToTile : public PassWrapper<AttnToTile, OperationPass<ModuleOp>> {
 public:
   MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(AttnToTile)
@@ -80,15 +85,21 @@ public:
     CompileRequest request{.target = target_, .schedule = schedule_};
     for (const StringRef trait : traits_)
       trait.split('=').second.getAsInteger(10, request.traits[trait.split('=').first.str()]);
-    for (auto kernel : llvm::to_vector(getOperation().getOps<attn::AttentionOp>())) {
-      const Status status =
-          guarded([&] { ScheduledAttention(kernel, request).emit(getOperation()); });
+    for (Operation *kernel : llvm::to_vector(llvm::make_pointer_range(getOperation().getOps()))) {
+      if (!isa<attn::AttentionOp, attn::TransformOp>(kernel))
+        continue;
+      const Status status = guarded([&] {
+        if (auto transform = dyn_cast<attn::TransformOp>(kernel))
+          scheduledTransform(transform, request).emit(getOperation());
+        else
+          ScheduledAttention(cast<attn::AttentionOp>(kernel), request).emit(getOperation());
+      });
       if (!status) {
-        kernel.emitError(status.error().message());
+        kernel->emitError(status.error().message());
         signalPassFailure();
         return;
       }
-      kernel.erase();
+      kernel->erase();
     }
   }
 
@@ -105,6 +116,8 @@ std::unique_ptr<Pass> createAttnToTilePass(const CompileRequest &request) {
 }
 
 ScheduleReport reportSchedule(Operation *kernel, const CompileRequest &request) {
+  if (auto transform = dyn_cast<attn::TransformOp>(kernel))
+    return scheduledTransform(transform, request).report();
   const ScheduledAttention scheduled(cast<attn::AttentionOp>(kernel), request);
   const AttentionSchedule &s = scheduled.choice.schedule;
   const auto report = [&](const Tiling &tiling, int pack) {
@@ -119,6 +132,8 @@ ScheduleReport reportSchedule(Operation *kernel, const CompileRequest &request) 
 }
 
 std::vector<std::string> candidateChanges(Operation *kernel, const CompileRequest &request) {
+  if (auto transform = dyn_cast<attn::TransformOp>(kernel))
+    return scheduledTransform(transform, request).candidates();
   const ScheduledAttention scheduled(cast<attn::AttentionOp>(kernel), request);
   return candidatesAround(scheduled.choice.schedule, scheduled.problem, scheduled.target);
 }

@@ -86,6 +86,22 @@ void lower(Lowering &l, ReduceOp op) {
   l.bind(op, result);
 }
 
+void lower(Lowering &l, UnzipOp op) {
+  std::array<Registers, 2> parts;
+  const Registers input = l.registers(op.getInput());
+  for (size_t i = 0; i < input.size(); ++i)
+    parts[i % 2].push_back(input[i]);
+  l.bind(op.getEven(), parts[0]);
+  l.bind(op.getOdd(), parts[1]);
+}
+
+void lower(Lowering &l, ZipOp op) {
+  Registers result;
+  for (auto [even, odd] : llvm::zip_equal(l.registers(op.getEven()), l.registers(op.getOdd())))
+    result.insert(result.end(), {even, odd});
+  l.bind(op, result);
+}
+
 void lower(Lowering &l, AnyOp op) {
   Val any = l.boolean(false);
   for (const Val element : l.registers(op.getInput()))
@@ -112,7 +128,7 @@ void lower(Lowering &l, ConvertOp op) {
 } // namespace
 
 bool lowerRegisterOp(Lowering &l, Operation &op) {
-  return dispatch<SplatOp, IotaOp, MapOp, ReduceOp, AnyOp, ConvertOp>(
+  return dispatch<SplatOp, IotaOp, MapOp, ReduceOp, UnzipOp, ZipOp, AnyOp, ConvertOp>(
       op, [&](auto typed) { lower(l, typed); });
 }
 

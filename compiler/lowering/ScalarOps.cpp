@@ -1,6 +1,7 @@
 // Maths functions as short branch-free sequences. ptxas turns an IEEE division or square root into
 // a call, and a call inside a wgmma pipeline serialises the pipeline.
 #include "compiler/lowering/Conversions.h"
+#include "compiler/lowering/DoubleMath.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Offsets.h"
 
@@ -27,14 +28,6 @@ Val fastLog2(Emitter &e, Val x) { return hardware(e, "lg2.approx", x); }
 Val reciprocal(Emitter &e, Val x) { return hardware(e, "rcp.approx.ftz", x); }
 Val nearestInteger(Emitter &e, Val x) { return hardware(e, "cvt.rni.f32", x); }
 
-/// Coefficients from the highest power down.
-Val polynomial(Val x, ArrayRef<double> coefficients) {
-  Val sum = coefficients.front();
-  for (const double coefficient : coefficients.drop_front())
-    sum = fma(sum, x, coefficient);
-  return sum;
-}
-
 /// The correction makes an exact quotient exact, which `floor` and rounding to 8 bits depend on.
 Val divide(Emitter &e, Val a, Val b) {
   const Val estimate = e.purePtx("div.full.f32 $0, $1, $2;", e.f32Type(), {a, b});
@@ -57,11 +50,7 @@ Val reduceAngle(Emitter &e, Val x) {
 }
 
 Val power(Emitter &e, Val base, Val exponent) {
-  const Val magnitude = fastExp2(e, exponent * fastLog2(e, abs(base)));
-  const auto isWhole = [&](Val x) { return nearestInteger(e, x) == x; };
-  const Val negative = select(isWhole(exponent * 0.5), magnitude,
-                              select(isWhole(exponent), -magnitude, std::nan("")));
-  return select(exponent == 0 || base == 1, 1, select(base < 0, negative, magnitude));
+  return signedPower(e, base, exponent, fastExp2(e, exponent * fastLog2(e, abs(base))));
 }
 
 /// Abramowitz and Stegun, 7.1.26: within 1.5e-7.
@@ -98,6 +87,8 @@ Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
     return read(e, readOp, operands[0], operands[1]);
   if (const std::optional<Val> folded = foldOffsets(e, op, operands))
     return *folded;
+  if (!operands.empty() && op.getResult(0).getType().isF64())
+    return lowerDoubleOp(e, op, operands);
   if (operands.empty() || !op.getResult(0).getType().isF32())
     return e.copy(op, operands);
   const Val x = operands.front();

@@ -57,10 +57,15 @@ void eachTemplate(AttentionSchedule &schedule, auto visit) {
     visit("decode:", *schedule.decode);
 }
 
-} // namespace
+void eachField(TransformSchedule &s, auto visit) {
+  visit("transform.elements", s.elements);
+  visit("transform.warps", s.warps);
+  visit("transform.blocks_per_sm", s.blocksPerSm);
+}
 
-std::string toText(const AttentionSchedule &schedule) {
-  AttentionSchedule copy = schedule;
+void eachTemplate(TransformSchedule &schedule, auto visit) { visit("row_transform:", schedule); }
+
+std::string print(auto copy) {
   std::string text;
   eachTemplate(copy, [&](const char *name, auto &fields) {
     text += fmt::format("{}{}", text.empty() ? "" : "\n", name);
@@ -70,10 +75,10 @@ std::string toText(const AttentionSchedule &schedule) {
   return text;
 }
 
-void applyChanges(AttentionSchedule &schedule, std::string_view changes) {
+/// `all` has every template of this kind of kernel.
+void change(auto &schedule, auto all, std::string_view changes) {
   std::set<llvm::StringRef> headings;
   std::set<llvm::StringRef> keys;
-  AttentionSchedule all{HopperSchedule(), PortableSchedule(), DecodeSchedule()};
   eachTemplate(all, [&](const char *name, auto &fields) {
     headings.insert(name);
     eachField(fields, [&](const char *key, auto) { keys.insert(key); });
@@ -99,6 +104,20 @@ void applyChanges(AttentionSchedule &schedule, std::string_view changes) {
         field = found->second;
     });
   });
+}
+
+} // namespace
+
+std::string toText(const AttentionSchedule &schedule) { return print(schedule); }
+std::string toText(const TransformSchedule &schedule) { return print(schedule); }
+
+void applyChanges(AttentionSchedule &schedule, std::string_view changes) {
+  change(schedule, AttentionSchedule{HopperSchedule(), PortableSchedule(), DecodeSchedule()},
+         changes);
+}
+
+void applyChanges(TransformSchedule &schedule, std::string_view changes) {
+  change(schedule, TransformSchedule(), changes);
 }
 
 } // namespace treadle

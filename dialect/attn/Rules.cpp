@@ -117,9 +117,15 @@ Verdict checkInputs(StoreOp store) {
   return std::nullopt;
 }
 
+bool clash(PairingAttr a, PairingAttr b) {
+  return a != b && a.getOffset() < b.getOffset() + b.getDim() &&
+         b.getOffset() < a.getOffset() + a.getDim();
+}
+
 Verdict checkRowOps(StoreOp store) {
   const std::string name = store.getTensor().str();
   const int64_t dim = shapeOf(store).dim;
+  llvm::SmallSetVector<PairingAttr, 2> pairings;
   for (mlir::Operation *op : sliceOf(store->getOperands())) {
     if (llvm::isa<ReduceOp>(op) && dim == 0)
       return Violation{name, fmt::format("'{}' reduces a row, but reads none", name),
@@ -132,6 +138,11 @@ Verdict checkRowOps(StoreOp store) {
       return Violation{name,
                        fmt::format("a rope turns channels up to {}, but the row has {}", end, dim),
                        "lower the rotary dim or its offset"};
+    pairings.insert(rotate.getPairing());
+    if (llvm::any_of(pairings,
+                     [&](PairingAttr other) { return clash(other, rotate.getPairing()); }))
+      return Violation{name, fmt::format("'{}' pairs some channels in two ways", name),
+                       "ropes in one assignment turn the same pairs, or separate channels"};
   }
   return std::nullopt;
 }

@@ -52,6 +52,18 @@ def Tile_ReduceOp : Tile_CheckedOp<"reduce"> {
   let assemblyFormat = "$kind $input attr-dict `:` functional-type($input, $result)";
 }
 
+def Tile_UnzipOp : Tile_CheckedOp<"unzip", [Pure]> {
+  let summary = "The even and the odd columns of a tile. No element leaves its thread";
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs Tile_Regs:$even, Tile_Regs:$odd);
+}
+
+def Tile_ZipOp : Tile_CheckedOp<"zip", [Pure]> {
+  let summary = "The reverse of `tile.unzip`";
+  let arguments = (ins Tile_Regs:$even, Tile_Regs:$odd);
+  let results = (outs Tile_Regs:$result);
+}
+
 def Tile_AnyOp : Tile_CheckedOp<"any"> {
   let summary = "Whether any element of a warp's boolean tile is true";
   let arguments = (ins Tile_Regs:$input);

@@ -27,6 +27,13 @@ LogicalResult verifyTransfer(Operation *op, RegsType regs, SharedType shared) {
                  "needs tiles of the same element type and shape");
 }
 
+LogicalResult verifyZip(Operation *op, RegsType whole, RegsType even, RegsType odd) {
+  return require(op,
+                 !isPacked(whole.getElement()) && whole.getRun() > 1 && even == odd &&
+                     even == whole.withColumns(whole.getColumns() / 2, whole.getRun() / 2),
+                 "needs two unpacked tiles with half the columns and half the run of the third");
+}
+
 LogicalResult verifyRows(Operation *op, RegsType tile, RegsType addresses, RegsType valid,
                          bool strided, int width) {
   const RegsType column = tile.withColumns(1, 1);
@@ -131,6 +138,14 @@ LogicalResult ReduceOp::verify() {
                      (getType() == input.withColumns(1, 1) ||
                       getType() == input.withColumns(input.getLanes(), 1)),
                  "takes rows of f32 to one column, or to one for each lane");
+}
+
+LogicalResult UnzipOp::verify() {
+  return verifyZip(*this, getInput().getType(), getEven().getType(), getOdd().getType());
+}
+
+LogicalResult ZipOp::verify() {
+  return verifyZip(*this, getType(), getEven().getType(), getOdd().getType());
 }
 
 LogicalResult AnyOp::verify() {
