@@ -37,7 +37,9 @@ def flex_attention(
     if mask_mod is not None:
         clauses.append("keep " + trace.run(mask_mod, "bool", *coordinates(trace)))
     score = trace.let("dot(q, k) * scale", "f32")
-    text = trace.run(score_mod, "f32", score, *coordinates(trace)) if score_mod else score.text
+    text = score.text
+    if score_mod is not None:
+        text = trace.run(score_mod, "f32", score, *coordinates(trace))
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     results = attend(
         *(q, k, v),

@@ -45,7 +45,11 @@ def workspace_bytes(function: Callable[_P, object], /, *args: _P.args, **kwargs:
 
 def tracing() -> bool:
     """Whether torch.compile or torch.export is running this code on stand-ins for tensors."""
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    if "torch" not in sys.modules:
+        return False
+    compiler = sys.modules["torch"].compiler
+    # is_compiling() alone is also true while another thread compiles.
+    return compiler.is_compiling() and (compiler.is_dynamo_compiling() or compiler.is_exporting())
 
 
 def remembered(function: Callable[..., _T]) -> Callable[..., _T]:

@@ -6,12 +6,12 @@ its kernel by content, so that a cached graph means the same in another process.
 
 import ast
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from treadle import _native
 from treadle._arrays import refuse_gradient
@@ -28,10 +28,10 @@ _OUT, _LSE, _OUT_DTYPE, _RETURN_LSE, _STREAM, _WORKSPACE = 17, 18, 23, 24, 26, 2
 
 
 def _fixed(value: Any) -> Any:
-    """With symbolic sizes made constants."""
+    """With symbolic numbers made constants."""
     if isinstance(value, tuple):
         return tuple([_fixed(item) for item in value])
-    return operator.index(value) if type(value) is int else value
+    return guard_scalar(value) if isinstance(value, int | float) else value
 
 
 @torch.compiler.assume_constant_result
@@ -65,8 +65,10 @@ def _pack(recipe: Any, options: Any, arguments: dict[str, Any], written: Sequenc
         elif value is None or isinstance(value, bool | str):
             layout.append((name, "constant", value))
             continue
+        elif isinstance(value, int | torch.SymInt):
+            place = "integers"
         else:
-            place = "integers" if isinstance(value, int | torch.SymInt) else "reals"
+            place, value = "reals", guard_scalar(value)
         layout.append((name, place, len(lists[place])))
         lists[place].append(value)
     return constant(_spell, recipe, options, tuple(layout)), *lists.values()

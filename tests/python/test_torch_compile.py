@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import treadle
 from oracle import ints, randn
@@ -24,15 +23,15 @@ def layer(packed, positions):
 def compiler(device):
     torch.compiler.reset()
     # On the CPU, Inductor would spend most of a minute in the C++ compiler.
-    return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    return "inductor" if device == "cuda" else "aot_eager"
 
 
 def test_one_graph_serves_every_length(compiler):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
     for length in 20, 33, 50:
         packed, positions = randn(3, length, 8, 64), torch.arange(length)
-        assert compiled(packed, positions).equal(layer(packed, positions))
-    assert compiler.frame_count == 1
+        with torch.compiler.set_stance("default" if length == 20 else "fail_on_recompile"):
+            assert compiled(packed, positions).equal(layer(packed, positions))
 
 
 def test_writes_to_a_cache_are_kept(compiler):
