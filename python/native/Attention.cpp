@@ -132,35 +132,29 @@ private:
     return given(QLens) ? tensor(QLens).shape[0] : tensor(QStarts).shape[0] - 1;
   }
 
-  /// Broadcasts the bias as NumPy would. A size that only the device knows is -1 here.
+  /// Broadcasts the bias as NumPy would. The kernel checks the sizes that are not 1.
   void describeBias() {
     Tensor &bias = tensor(Bias);
     if (bias.dtype < DType::F16)
       refuse("'bias' is added to the scores, so it must hold floats, not {}; -inf hides a key",
              nameOf(bias.dtype));
-    std::array<int64_t, 4> full = {batch(), spec.q.heads,
-                                   spec.q.storage == Storage::Dense ? tensor(Q).shape[1] : -1,
-                                   spec.k.storage == Storage::Dense ? tensor(K).shape[1] : -1};
-    Tensor wide = bias;
-    wide.rank = 4;
-    BiasSpec described{bias.dtype};
+    if (bias.rank > 4)
+      refuse("'bias' must broadcast to [batch, heads, queries, keys], but has shape {}",
+             describeShape(bias));
+    const Tensor given = bias;
+    spec.bias = BiasSpec{bias.dtype};
+    bias.rank = 4;
     for (int axis = 0; axis < 4; ++axis) {
-      int from = axis + bias.rank - 4;
-      int64_t size = from < 0 ? 1 : bias.shape[from];
-      if (bias.rank > 4 || (size != 1 && full[axis] >= 0 && size != full[axis]))
-        refuse("'bias' has shape {}, which does not broadcast to [batch, heads, queries, keys] = "
-               "[{}, {}, {}, {}]",
-               describeShape(bias), full[0], full[1], sizeOrAny(full[2]), sizeOrAny(full[3]));
-      // The batch axis is repeated by its stride, so that a batch of one compiles nothing new.
-      described.broadcast[axis] = axis > 0 && size == 1;
-      wide.shape[axis] = axis == 0 ? full[0] : size;
-      wide.strides[axis] = size == 1 ? 0 : bias.strides[from];
+      int from = axis + given.rank - 4;
+      bool repeats = from < 0 || given.shape[from] == 1;
+      // The batch axis repeats by its stride, so that a batch of one compiles nothing new.
+      spec.bias->broadcast[axis] = repeats && axis > 0;
+      bias.shape[axis] = !repeats   ? given.shape[from]
+                         : axis > 0 ? 1
+                                    : std::max(batch(), int64_t{0});
+      bias.strides[axis] = repeats ? 0 : given.strides[from];
     }
-    bias = wide;
-    spec.bias = described;
   }
-
-  static std::string sizeOrAny(int64_t size) { return size < 0 ? "any" : std::to_string(size); }
 
   void describeOutput() {
     spec.outScale = scaleKind(OutScale);
@@ -197,16 +191,11 @@ std::array<int, 28> fieldsOf(const AttentionSpec &spec) {
   return fields;
 }
 
-Source sourceWith(const AttentionSpec &spec, std::string_view schedule) {
-  Source source = sourceOf(spec).value();
-  source.schedule = schedule;
-  return source;
-}
-
 } // namespace
 
 struct Attention::Entry {
   Kernel kernel;
+  nb::str spec;
   /// For each slot, its place among the kernel's parameters, if it has one.
   std::array<std::optional<size_t>, names.size()> places;
 };
@@ -216,8 +205,10 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
   Key key(fieldsOf(spec), schedule);
   if (auto found = kernels_.find(key); found != kernels_.end())
     return found->second;
-  Source source = sourceWith(spec, schedule);
-  auto entry = std::make_shared<Entry>(Entry{withoutGil([&] { return jit_.compile(source); })});
+  Source source = sourceOf(spec).value();
+  source.schedule = schedule;
+  Kernel kernel = withoutGil([&] { return jit_.compile(source); });
+  auto entry = std::make_shared<Entry>(Entry{kernel, nb::str(source.text.c_str())});
   for (size_t slot = 0; slot < names.size(); ++slot)
     if (Result<size_t> place = entry->kernel.indexOf(names[slot]))
       entry->places[slot] = *place;
@@ -246,13 +237,8 @@ nb::object Attention::call(const nb::args &arguments) {
   nb::object results = result(Out);
   if (flagOf("return_lse", request.object(ReturnLse)))
     results = nb::make_tuple(results, result(Lse));
-  request.call.run(entry->kernel, values);
+  request.call.run(entry->kernel, entry->spec, values);
   return results;
-}
-
-Source Attention::source(const nb::args &arguments) {
-  Request request(arguments);
-  return sourceWith(request.spec, textOf("schedule", request.object(Schedule)));
 }
 
 } // namespace treadle::python

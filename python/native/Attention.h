@@ -15,8 +15,6 @@ public:
 
   /// Takes the arguments of treadle.attention by position, in the order of its signature.
   nb::object call(const nb::args &arguments);
-  /// The spec that `call` would compile.
-  Source source(const nb::args &arguments);
   /// After tuning, the kernels that were found before may have an outdated schedule.
   void forget() { kernels_.clear(); }
 

@@ -5,8 +5,14 @@
 namespace treadle::python {
 namespace {
 
+struct Rehearsal {
+  bool compiles = false;
+  size_t workspaceBytes = 0;
+  nb::object spec = nb::none();
+};
+
 /// Set while this thread rehearses.
-thread_local size_t *rehearsedBytes = nullptr;
+thread_local Rehearsal *rehearsal = nullptr;
 
 /// A function of treadle/_arrays.py, which knows the frameworks.
 nb::object helper(const char *name) { return nb::module_::import_("treadle._arrays").attr(name); }
@@ -131,10 +137,13 @@ void Call::takeWorkspace() {
   options_.workspaceBytes = memory.shape[0] * sizeOf(memory.dtype);
 }
 
-void Call::run(const Kernel &kernel, std::span<const Argument> arguments) {
-  if (rehearsedBytes) {
+void Call::run(const Kernel &kernel, nb::handle spec, std::span<const Argument> arguments) {
+  if (rehearsal) {
+    rehearsal->spec = nb::borrow(spec);
+    if (!rehearsal->compiles)
+      return;
     size_t bytes = withoutGil([&] { return kernel.workspaceBytes(arguments, options_); });
-    *rehearsedBytes = std::max(*rehearsedBytes, bytes);
+    rehearsal->workspaceBytes = std::max(rehearsal->workspaceBytes, bytes);
     return;
   }
   if (!keywords_.workspace.is_none())
@@ -144,14 +153,14 @@ void Call::run(const Kernel &kernel, std::span<const Argument> arguments) {
     helper("finish")(first_, reinterpret_cast<uintptr_t>(options_.stream));
 }
 
-size_t rehearse(nb::handle function) {
-  size_t bytes = 0;
+nb::tuple rehearse(nb::handle function, bool compiles) {
+  Rehearsal current{compiles};
   struct Restore {
-    size_t *previous;
-    ~Restore() { rehearsedBytes = previous; }
-  } restore{std::exchange(rehearsedBytes, &bytes)};
+    Rehearsal *previous;
+    ~Restore() { rehearsal = previous; }
+  } restore{std::exchange(rehearsal, &current)};
   function();
-  return bytes;
+  return nb::make_tuple(current.workspaceBytes, current.spec);
 }
 
 } // namespace treadle::python

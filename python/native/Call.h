@@ -25,7 +25,8 @@ public:
   Argument argument(std::string_view name, nb::handle value, bool written = false);
   /// Allocates the result at `index`, and puts it in `arguments`.
   nb::object allocate(const Kernel &kernel, size_t index, std::span<Argument> arguments);
-  void run(const Kernel &kernel, std::span<const Argument> arguments);
+  /// `spec` is the kernel's text, or None.
+  void run(const Kernel &kernel, nb::handle spec, std::span<const Argument> arguments);
 
 private:
   Tensor viewByTable(std::string_view name, nb::handle array, bool isFirst);
@@ -40,9 +41,9 @@ private:
   std::vector<nb::object> borrowed_;
 };
 
-/// Runs `function` with this thread's calls compiled but not launched. Gives the greatest
-/// workspace that one of them needs.
-size_t rehearse(nb::handle function);
+/// Runs `function` with this thread's calls not launched, and compiled only if `compiles`.
+/// Gives the greatest workspace that one of them needs, and the spec of the last.
+nb::tuple rehearse(nb::handle function, bool compiles);
 
 /// Empty for None.
 std::string_view textOf(std::string_view name, nb::handle value);

@@ -30,12 +30,13 @@ std::vector<nb::handle> arrange(const Kernel &kernel, const nb::tuple &positiona
 }
 
 /// Gives the results as a list. True stands for an optional result that is to be allocated.
+/// `keywords` holds the fields of CallKeywords, then the spec.
 nb::list callKernel(const Kernel &kernel, const nb::tuple &positional, const nb::dict &named,
-                    const CallKeywords &keywords) {
+                    const nb::tuple &keywords) {
   std::span<const ParameterInfo> parameters = kernel.parameters();
   std::vector<nb::handle> objects = arrange(kernel, positional, named);
   std::vector<Argument> values(parameters.size());
-  Call call(keywords);
+  Call call({keywords[0], keywords[1], keywords[2], keywords[3], keywords[4]});
   for (size_t index = 0; index < parameters.size(); ++index) {
     const ParameterInfo &parameter = parameters[index];
     if (!parameter.result || !PyBool_Check(objects[index].ptr()))
@@ -50,7 +51,7 @@ nb::list callKernel(const Kernel &kernel, const nb::tuple &positional, const nb:
     else if (!parameters[index].optional || objects[index].ptr() == Py_True)
       results.append(call.allocate(kernel, index, values));
   }
-  call.run(kernel, values);
+  call.run(kernel, keywords[5], values);
   return results;
 }
 
@@ -85,11 +86,7 @@ void bindKernel(nb::module_ &module) {
              return std::vector(kernel.parameters().begin(), kernel.parameters().end());
            })
       .def("describe_result", describeResult)
-      .def("call", [](const Kernel &kernel, const nb::tuple &positional, const nb::dict &named,
-                      const nb::tuple &keywords) {
-        return callKernel(kernel, positional, named,
-                          {keywords[0], keywords[1], keywords[2], keywords[3], keywords[4]});
-      });
+      .def("call", callKernel);
 
   module.def("load_bundle", [](const std::string &path) {
     Bundle bundle = withoutGil([&] { return Bundle::load(path); });

@@ -129,10 +129,6 @@ void bindSession(nb::module_ &module) {
            [](Session &session, const nb::args &arguments) {
              return session.attention().call(arguments);
            })
-      .def("attention_source",
-           [](Session &session, const nb::args &arguments) {
-             return session.attention().source(arguments);
-           })
       .def("tune", tune)
       .def("allow_compiling",
            [](Session &session, bool allowed) { session.jit().allowCompiling(allowed); })

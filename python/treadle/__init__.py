@@ -15,7 +15,7 @@ from treadle._flex import flex_attention
 from treadle._kernel import Kernel, compile, load_bundle
 from treadle._merge import merge
 from treadle._rope import rope
-from treadle._session import Stats, allow_compiling, prepare, stats, workspace_bytes
+from treadle._session import Stats, allow_compiling, prepare, spec_of, stats, workspace_bytes
 from treadle._tune import Timing, Tuning, tune
 
 __version__ = _native.version()
@@ -39,6 +39,7 @@ __all__ = [
     "merge",
     "prepare",
     "rope",
+    "spec_of",
     "stats",
     "tune",
     "workspace_bytes",

@@ -83,7 +83,8 @@ class Kernel:
 
             results = _torch_ops.kernel(self._recipe, self._options, args, kw, stream, workspace)
         else:
-            results = self._native.call(args, kw, (stream, workspace, *self._options))
+            spec = self._recipe and self._recipe.text
+            results = self._native.call(args, kw, (stream, workspace, *self._options, spec))
         return results[0] if len(results) == 1 else tuple(results) or None
 
 

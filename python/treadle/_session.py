@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from treadle import _native
+from treadle._errors import ArgumentError
 
 session = _native.Session()
 _P = ParamSpec("_P")
@@ -40,7 +41,18 @@ def prepare(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwar
 
 def workspace_bytes(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -> int:
     """Like `prepare`, and gives the size of a `workspace` that is enough for that call."""
-    return _native.rehearse(lambda: function(*args, **kwargs))
+    return _native.rehearse(lambda: function(*args, **kwargs), True)[0]
+
+
+def spec_of(function: Callable[_P, object], /, *args: _P.args, **kwargs: _P.kwargs) -> str:
+    """The spec that `function(*args, **kwargs)` would launch last, to read, tune or compile.
+
+    The function runs as in `prepare`, but nothing is compiled.
+    """
+    _, spec = _native.rehearse(lambda: function(*args, **kwargs), False)
+    if not isinstance(spec, str):
+        raise ArgumentError("the function launches no kernel that was made from a str")
+    return spec
 
 
 def tracing() -> bool:

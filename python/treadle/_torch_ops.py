@@ -89,7 +89,7 @@ def _launch(
             session.attention(*arguments.values())
         else:
             workspace = arguments.pop("workspace")
-            parse(recipe).call((), arguments, (None, workspace, *options))
+            parse(recipe).call((), arguments, (None, workspace, *options, None))
 
 
 @torch.library.custom_op("treadle::allocate", mutates_args=())

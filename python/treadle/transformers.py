@@ -14,7 +14,15 @@ from treadle._session import tracing
 from treadle._trace import Trace, Value, coordinates
 
 #: Keywords that change the result in a way that this back end cannot follow.
-_UNSUPPORTED = ("dropout", "output_attentions", "head_mask", "cu_seq_lens_q", "cache")
+_UNSUPPORTED = (
+    "dropout",
+    "output_attentions",
+    "head_mask",
+    "cu_seq_lens_q",
+    "cache",
+    "indices",
+    "block_indices",
+)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,14 @@ from benchmarks.problem import Problem
 from benchmarks.report import SetResults
 from benchmarks.variants import CAUSAL, FULL
 
+ROOT = Path(__file__).parents[2]
+
 
 def test_a_dry_run_checks_every_set(tmp_path):
     # Starting processes, and importing FlexAttention's compiler, would double the time.
     choice = ["--cases", "^(?!startup)", "--peers", "cudnn,fa2,read,copy"]
     command = [sys.executable, "-m", "benchmarks", "--dry-run", "--out", tmp_path, *choice]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
     records = json.loads((tmp_path / "results.json").read_text())["records"]
     assert sum(r["set"] == "prefill" and r["contender"] == "treadle" for r in records) == 19
     assert "geometric mean" in (tmp_path / "results.md").read_text()
@@ -44,3 +46,36 @@ def test_means_leave_out_failures():
     results = SetResults("set", records)
     assert results.speedups("peer") == pytest.approx({"a": 2, "b": 8})
     assert results.summary("peer") == "4.000x (least 2.00x, of 2)"
+
+
+FAULTY_SET = """
+import os
+from benchmarks.case import Run, Workload
+
+def case(call):
+    return lambda setup: Workload({"treadle": lambda options: Run(call, float)}, precompile=False)
+
+def cases():
+    calls = {"crashes": os.abort, "raises": lambda: 1 / 0, "wrong": lambda: 1, "right": lambda: 0}
+    return {name: case(call) for name, call in calls.items()}
+"""
+
+
+def test_a_run_goes_on_after_failures_and_reports_them(python, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY_SET)
+    program = f"""
+        import sys
+        sys.path.append({str(ROOT)!r})
+        from benchmarks import __main__, measure, sets
+        sets.__path__.append({str(tmp_path)!r})
+        sys.argv[1:] = ["faulty", "--dry-run", "--out", {str(tmp_path)!r}]
+        assert __main__.main() == 1
+    """
+    python(program)
+    records = json.loads((tmp_path / "results.json").read_text())["records"]
+    assert {r["case"]: (r["failure"], r["microseconds"] is None) for r in records} == {
+        "crashes": ("the process crashed or hung", True),
+        "raises": ("ZeroDivisionError: division by zero", True),
+        "wrong": ("wrong output: relative error 1", True),
+        "right": ("", False),
+    }

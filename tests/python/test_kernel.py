@@ -101,6 +101,17 @@ def test_prepare_compiles_and_launches_nothing():
         treadle.allow_compiling(True)
 
 
+def test_the_spec_behind_a_call_gives_the_same_result():
+    q, k, v = inputs()
+    before = treadle.stats()
+    spec = treadle.spec_of(treadle.attention, q, k, v, window=5, backend="simulator")
+    assert treadle.stats().compiles == before.compiles
+    assert treadle.compile(spec)(q, k, v, window=5).equal(treadle.attention(q, k, v, window=5))
+    assert treadle.spec_of(treadle.compile(SPEC), q, k, v) == SPEC
+    with pytest.raises(treadle.ArgumentError, match="no kernel"):
+        treadle.spec_of(len, q)
+
+
 def test_the_callers_workspace(backend):
     q, k, v = randn(1, 1, 4, 64), randn(1, 2000, 1, 64), randn(1, 2000, 1, 64)
     size = treadle.workspace_bytes(treadle.attention, q, k, v)
