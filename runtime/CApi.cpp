@@ -93,8 +93,6 @@ CallOptions convert(const treadle_call_options *from) {
 
 using namespace treadle;
 
-// NOLINTBEGIN(readability-identifier-naming)
-
 const char *treadle_last_error() { return lastError.c_str(); }
 
 treadle_status treadle_bundle_load(const char *path, treadle_bundle **bundle) {
@@ -153,5 +151,3 @@ treadle_status treadle_kernel_prepare(const treadle_kernel *kernel,
       *workspace_bytes = bytes;
   });
 }
-
-// NOLINTEND(readability-identifier-naming)

@@ -15,7 +15,7 @@ constexpr std::array<std::string_view, 4> assemblerNames{"auto", "ptxas", "nvjit
 
 /// An empty variable counts as unset.
 std::string variable(const char *name) {
-  const char *value = std::getenv(name); // NOLINT(concurrency-mt-unsafe)
+  const char *value = std::getenv(name);
   return value ? value : "";
 }
 

@@ -6,7 +6,6 @@
 
 #include "treadle/export.h"
 
-/* NOLINTBEGIN(modernize-*, readability-identifier-naming, performance-enum-size) */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -118,6 +117,5 @@ TREADLE_API treadle_status treadle_kernel_prepare(const treadle_kernel *kernel,
 #ifdef __cplusplus
 }
 #endif
-/* NOLINTEND(modernize-*, readability-identifier-naming, performance-enum-size) */
 
 #endif

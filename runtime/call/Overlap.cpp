@@ -69,7 +69,7 @@ private:
     return false;
   }
 
-  std::array<Term, (2 * Tensor::maxRank) + 1> terms_; // NOLINT(*-member-init): count_ are set.
+  std::array<Term, (2 * Tensor::maxRank) + 1> terms_;
   int count_ = 0;
   int patience_ = 1 << 20;
 };

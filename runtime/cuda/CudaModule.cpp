@@ -122,7 +122,7 @@ public:
     }
     // Not one packed buffer: ptxas aligns a tensor map within the constant bank, where parameters
     // start at an offset that depends on the GPU (0x210 on sm_90).
-    std::array<void *, maxParameterBytes / 4> pointers; // NOLINT(*-member-init)
+    std::array<void *, maxParameterBytes / 4> pointers;
     for (size_t i = 0; i < entry.offsets.size(); ++i)
       pointers[i] = const_cast<std::byte *>(call.parameters.data()) + entry.offsets[i];
     auto *stream = static_cast<CUstream>(call.stream);

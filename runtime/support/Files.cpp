@@ -37,7 +37,7 @@ std::string readFile(const std::string &path, uint64_t maxBytes) {
   if (file < 0)
     failTo("read", path, errno);
   std::string bytes;
-  std::array<char, size_t{32} << 10> buffer; // NOLINT(*-member-init)
+  std::array<char, size_t{32} << 10> buffer;
   int code = 0;
   while (bytes.size() <= maxBytes && code == 0) {
     const ssize_t count = read(file, buffer.data(), buffer.size());

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 using Folders = std::vector<fs::path>;
 
 void addListedIn(Folders &folders, const char *variable) {
-  const char *value = std::getenv(variable); // NOLINT(concurrency-mt-unsafe)
+  const char *value = std::getenv(variable);
   std::istringstream list(value ? value : "");
   // Relative entries would make the working directory a source of code.
   for (std::string folder; std::getline(list, folder, ':');)
@@ -91,7 +91,7 @@ std::vector<std::string> filesIn(const Folders &folders, std::string_view name, 
 SharedLibrary::SharedLibrary(const std::string &path)
     : handle_(dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
   if (!handle_)
-    throw Error(ErrorKind::Device, dlerror()); // NOLINT(concurrency-mt-unsafe)
+    throw Error(ErrorKind::Device, dlerror());
 }
 
 void *SharedLibrary::address(const char *name) const { return dlsym(handle_, name); }
