@@ -16,6 +16,10 @@ using namespace mlir;
 using namespace mlir::arith;
 using attn::Coordinate;
 
+/// A product, quotient or the like takes some twenty ops on intervals. Beyond this many, those that
+/// follow count as unknown, which keeps compiles quick; comparisons of sums are still exact.
+constexpr int maxCostlyOps = 96;
+
 CmpIPredicate withSign(CmpIPredicate predicate) {
   using enum CmpIPredicate;
   static constexpr std::pair<CmpIPredicate, CmpIPredicate> twins[] = {
@@ -175,6 +179,8 @@ private:
 
   std::optional<Interval> boundVarying(Operation &op, ArrayRef<Interval> in) {
     Type type = op.getResult(0).getType();
+    if (!type.isInteger(1) && ++costlyOps_ > maxCostlyOps)
+      return out_.anything(type);
     if (isa<FloatType>(type)) {
       if (isa<SIToFPOp, ExtFOp, TruncFOp, NegFOp, AddFOp, SubFOp, MulFOp>(op) ||
           (isa<DivFOp>(op) && in[1].isSingle()))
@@ -210,6 +216,7 @@ private:
   Block &keep_;
   AffineForms forms_;
   IntervalBuilder out_;
+  int costlyOps_ = 0;
   DenseMap<Value, Interval> intervals_;
   std::array<Interval, attn::getMaxEnumValForCoordinate() + 1> coordinates_;
 };

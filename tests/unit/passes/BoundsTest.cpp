@@ -165,6 +165,17 @@ TEST_F(BoundsTest, AWindowOfAnySizeIsExact) {
   EXPECT_EQ(mask->judge({{0, 1}, {0, 127}, {0, maxLength - 128}}), TileKind::Skipped);
 }
 
+TEST_F(BoundsTest, AHugeOperandDoesNotHideTheOther) {
+  std::string body = "let x0 = q.pos - k.pos\n";
+  for (int i = 0; i < 300; ++i)
+    body += fmt::format("let x{} = (x{} * a + k.pos) % 1001\n", i + 1, i);
+  load(body + "keep x300 < b and k.pos <= q.pos");
+  choose(3, 500, false);
+  mask->choose(0, {.qLength = 100, .kvLength = 100});
+  EXPECT_EQ(mask->judge({{0, 1}, {0, 9}, {10, 99}}), TileKind::Skipped);
+  EXPECT_EQ(mask->judge({{0, 1}, {10, 19}, {0, 9}}), TileKind::Partial);
+}
+
 TEST_F(BoundsTest, SortedDocumentsAreExact) {
   load("keep ids[request, q.row] == ids[request, k.pos]");
   fill(inputs->tensor("ids"), [](const Index &at) { return at[1] / 20; });
