@@ -1,5 +1,7 @@
 #include "templates/transform/WarpRows.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
 #include <fmt/format.h>
 
 namespace treadle {
@@ -151,6 +153,10 @@ private:
       return rotate(rotation);
     if (auto reduction = llvm::dyn_cast<attn::ReduceOp>(op))
       return {reduce(reduction)};
+    if (llvm::isa<mlir::arith::DivFOp>(op) && result.getType().isF32() &&
+        scope_.varies(result, attn::ByChannel) &&
+        !scope_.varies(op->getOperand(1), attn::ByChannel))
+      return divideRow(op);
     const auto inSegment = [&](size_t segment, Val channel) {
       const auto operands =
           llvm::map_to_vector(op->getOperands(), [&](auto v) { return at(v, segment); });
@@ -162,6 +168,21 @@ private:
     for (const auto [index, segment] : llvm::enumerate(rows_.segments))
       tiles.push_back(inSegment(index, llvm::isa<attn::CoordOp>(op) ? channels(segment) : Val()));
     return tiles;
+  }
+
+  /// One reciprocal serves the row. The correction makes an exact quotient exact, as rounding
+  /// needs.
+  Tiles divideRow(mlir::Operation *op) const {
+    const Val divisor = at(op->getOperand(1));
+    const Val reciprocal = b_.copy(*op, {b_.f32(1), divisor});
+    return llvm::map_to_vector<4>(values_.at(op->getOperand(0)), [&](Val row) {
+      return b_.map([&] {
+        const Val estimate = row * reciprocal;
+        const Val corrected = fma(fma(-estimate, divisor, row), reciprocal, estimate);
+        return select(abs(corrected) < std::numeric_limits<double>::infinity(), corrected,
+                      estimate);
+      });
+    });
   }
 
   Tiles rotate(attn::RotateOp op) {
