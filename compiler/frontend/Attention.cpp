@@ -146,9 +146,10 @@ private:
         reject(graph_.place, fmt::format("'{}' cannot use {}", word, name),
                "k.pos is for 'keep' and 'score'; dot(q, k) for 'score'; channel for 'query' and "
                "'output'; elements of q for 'query'; out for 'output'");
+    graph_.countOperations(value);
     mlir::OpBuilder builder(graph_.context());
     builder.createBlock(&region);
-    attn::YieldOp::create(builder, builder.getUnknownLoc(), graph_.extract(value, builder));
+    attn::YieldOp::create(builder, builder.getUnknownLoc(), Graph::extract(value, builder));
   }
 
   Evaluator &evaluator_;

@@ -54,14 +54,16 @@ mlir::Value Graph::substitute(mlir::Value value, mlir::Value from, mlir::Value t
   return changed.lookupOrDefault(value);
 }
 
-llvm::SmallVector<mlir::Value> Graph::extract(mlir::ValueRange roots, mlir::OpBuilder &into) {
-  const llvm::SmallVector<mlir::Operation *> slice = attn::sliceOf(roots);
-  extracted_ += slice.size();
-  if (extracted_ > limit::operations)
+void Graph::countOperations(mlir::ValueRange roots) {
+  operations_ += attn::sliceOf(roots).size();
+  if (operations_ > limit::operations)
     reject(place, fmt::format("the kernel has more than {} operations", limit::operations),
            "compute part of it beforehand, and pass that as a table");
+}
+
+llvm::SmallVector<mlir::Value> Graph::extract(mlir::ValueRange roots, mlir::OpBuilder &into) {
   mlir::IRMapping copies;
-  for (mlir::Operation *op : slice)
+  for (mlir::Operation *op : attn::sliceOf(roots))
     into.clone(*op, copies);
   return llvm::map_to_vector(roots, [&](mlir::Value root) { return copies.lookup(root); });
 }

@@ -37,9 +37,11 @@ public:
   mlir::Value substitute(mlir::Value value, mlir::Value from, mlir::Value to);
 
   /// Copies what `roots` need to the builder's place, and gives their copies.
-  llvm::SmallVector<mlir::Value> extract(mlir::ValueRange roots, mlir::OpBuilder &into);
+  static llvm::SmallVector<mlir::Value> extract(mlir::ValueRange roots, mlir::OpBuilder &into);
 
-  /// Counts work against the limit.
+  /// These count against their limits. Each clause or assignment gets its own code, so what two
+  /// of them share counts twice.
+  void countOperations(mlir::ValueRange roots);
   void step(size_t count = 1);
 
 private:
@@ -50,7 +52,7 @@ private:
   std::map<std::vector<const void *>, mlir::Value> known_;
   llvm::DenseMap<mlir::Value, unsigned> variations_;
   size_t steps_ = 0;
-  size_t extracted_ = 0;
+  size_t operations_ = 0;
 };
 
 } // namespace treadle::frontend

@@ -231,7 +231,9 @@ private:
     if (at("<-"))
       expected("an operator", "to compare with a negative number, write '< -' with a space");
     if (token_.kind != Token::Kind::Name)
-      expected("a statement or '}'", at("=") ? "compare with '=='" : "check the line before");
+      expected("a statement or '}'",
+               at("=") ? "compare with '=='"
+                       : "close the body with '}', or complete the expression before this");
     const Place place = advance().place;
     if (within != Declaration::Kind::Transform) {
       if (at("=") || at(":"))

@@ -59,6 +59,7 @@ private:
       operands_.push_back(evaluator_.ir(*index, kernel_.scope, DType::I32, "a slot"));
     if (statement.indices.size() == 1 && target.getKind() == attn::ParameterKind::Paged)
       splitSlot(target);
+    graph_.countOperations(llvm::ArrayRef(operands_).drop_front(first));
     assignments_.push_back({statement.name, operands_.size() - first});
   }
 
@@ -93,7 +94,7 @@ private:
   void fillBody() {
     mlir::OpBuilder builder(graph_.context());
     builder.createBlock(&op_.getBody());
-    const llvm::SmallVector<mlir::Value> copies = graph_.extract(operands_, builder);
+    const llvm::SmallVector<mlir::Value> copies = Graph::extract(operands_, builder);
     llvm::ArrayRef<mlir::Value> rest = copies;
     llvm::SmallVector<attn::StoreOp> stores;
     for (const Assignment &assignment : assignments_) {

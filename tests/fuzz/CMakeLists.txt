@@ -20,3 +20,15 @@ add_executable(fuzz-bundle FuzzBundle.cpp)
 target_link_libraries(fuzz-bundle PRIVATE treadle_fuzzed_readers)
 add_executable(fuzz-cache-entry FuzzCacheEntry.cpp)
 target_link_libraries(fuzz-cache-entry PRIVATE treadle_fuzzed_readers)
+
+file(GLOB frontend CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compiler/frontend/*.cpp
+     ${PROJECT_SOURCE_DIR}/dialect/attn/*.cpp)
+list(FILTER frontend EXCLUDE REGEX "/Attn.cpp$")
+add_executable(fuzz-spec FuzzSpec.cpp ${frontend} ${PROJECT_SOURCE_DIR}/compiler/Spec.cpp)
+# As one file, so that MLIR's headers are parsed and instrumented once.
+set_target_properties(fuzz-spec PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(fuzz-spec SYSTEM PRIVATE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+target_link_libraries(fuzz-spec PRIVATE treadle_fuzz_options treadle_runtime_objects
+  "$<FILTER:$<TARGET_OBJECTS:treadle_dialect_objects>,INCLUDE,/Attn.cpp.o$>"
+  MLIRArithDialect MLIRMathDialect)
+add_dependencies(fuzz-spec treadle_dialect_objects)

@@ -292,3 +292,11 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
   // expected-error @below {{needs whole warps}}
   tile.barrier %i {threads = 40 : i32} : (i32) -> ()
 }
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %t = builtin.unrealized_conversion_cast to !tile.regs<f32[8, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{needs two unpacked tiles with half the columns and half the run of the third}}
+  %z = tile.zip %t, %t : (!tile.regs<f32[8, 16] threads 32 lanes 4 run 2>, !tile.regs<f32[8, 16] threads 32 lanes 4 run 2>) -> !tile.regs<f32[8, 32] threads 32 lanes 4 run 2>
+}
