@@ -48,6 +48,8 @@ public:
     }
   }
 
+  void skip(int64_t elements) { report_.skipped += elements; }
+
   /// The kernel may write the `count` elements of a row from `index` on.
   void allowWriting(const std::string &name, const Index &index, int64_t count) {
     const Tensor &from = before_.tensor(name);
@@ -120,11 +122,18 @@ void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
   ErrorModel model(kernel);
   ReferenceHooks hooks;
   bool isFirst = true;
+  int suspectsLeft = 16;
   hooks.wants = [&](int64_t request, int64_t token, int64_t head) {
     judge.allowWriting("out", indexOf(request, token, head), out.shape[out.rank - 1]);
     if (lse)
       judge.allowWriting("lse", indexOf(request, token, head), 1);
-    return std::exchange(isFirst, false) || random.chance(referenceBudget / work);
+    if (std::exchange(isFirst, false) || random.chance(referenceBudget / work))
+      return true;
+    // A row that was never written, or that read a dead slot, is not left to chance.
+    if (std::isnan(elementAt(out, indexOf(request, token, head))) && suspectsLeft-- > 0)
+      return true;
+    judge.skip(out.shape[out.rank - 1] + (lse ? 1 : 0));
+    return false;
   };
   hooks.observe = [&](const AttentionRow &row) {
     ErrorModel::RowErrors errors = model.errorsOf(row);
@@ -208,6 +217,8 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
 std::string VerifyReport::summary() const {
   std::string text = wrong == 0 ? fmt::format("{} elements agree with the reference", compared)
                                 : fmt::format("{} of {} elements are wrong", wrong, compared);
+  if (skipped > 0)
+    text += fmt::format(", in a sample of the {} that there are", compared + skipped);
   if (compared > 0)
     text +=
         fmt::format("\nworst: {}[{}] is {:.7g}, expected {:.7g} within {:.2g}", worst.tensor,

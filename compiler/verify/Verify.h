@@ -20,6 +20,8 @@ struct Deviation {
 struct VerifyReport {
   int64_t compared = 0;
   int64_t wrong = 0;
+  /// Elements outside the sample.
+  int64_t skipped = 0;
   /// The element that used most of its tolerance.
   Deviation worst;
   /// Memory that changed although the kernel had no right to write it, a sentence each.

@@ -83,6 +83,19 @@ TEST(Tolerance, CatchesSmallMistakesInLongRows) {
         << mistake;
 }
 
+TEST(Sampling, FindsOneUnwrittenRowInALargeCall) {
+  std::shared_ptr<const Spec> spec = AttentionText{.body = "keep k.pos == q.row", .dim = 8}.parse();
+  Inputs before(*spec, {.batch = 1, .qLength = 8192, .kvLength = 8192, .withLse = false});
+  Inputs after = before;
+  fill(after.tensor("out"), [&](const Index &at) {
+    return at[1] == 4321 && at[2] == 1 ? NAN : elementAt(before.tensor("v"), {0, at[1], 0, at[3]});
+  });
+  VerifyReport report = compareWithReference(*spec, before, after);
+  EXPECT_EQ(report.wrong, 8);
+  EXPECT_GT(report.skipped, report.compared);
+  EXPECT_EQ(report.compared + report.skipped, 8192 * 2 * 8);
+}
+
 TEST(Tolerance, CatchesAnAngleComputedInF32) {
   auto parse = [](const char *angle) {
     return Spec::parse({fmt::format("rope turn {{ pairs halves(64) angle {} }}\n"
