@@ -1,5 +1,8 @@
 #include "compiler/lowering/LaunchPlan.h"
 
+#include "runtime/Fail.h"
+#include "runtime/call/LaunchProgram.h"
+
 #include "llvm/ADT/MapVector.h"
 
 #include <fmt/format.h>
@@ -58,6 +61,11 @@ Plan planOf(ModuleOp module) {
     launch.sharedBytes = static_cast<int>(kernel.getSharedBytes());
     for (const auto &group : parametersOf(kernel))
       launch.arguments.push_back(argumentOf(group.front()));
+    if (!guarded([&] { parameterOffsets(launch); }))
+      fail(ErrorKind::Unsupported,
+           "the addresses, sizes and strides of the tensors that '{}' uses take more than the {} "
+           "bytes that a launch can pass; use fewer tensors, or split the kernel",
+           launch.entry, maxParameterBytes);
     growTo(plan.workspaceBytes, kernel.getWorkspaceBytes());
     growTo(plan.counterBytes, kernel.getCounterBytes());
   }

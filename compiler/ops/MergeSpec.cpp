@@ -8,7 +8,8 @@ namespace treadle {
 namespace {
 
 Source mergeSource(const MergeSpec &spec) {
-  constexpr int maxParts = 64;
+  // A launch can pass the addresses and strides of this many, whatever their layout.
+  constexpr int maxParts = 48;
   requirePositive("the number of heads", spec.heads);
   requirePositive("the head dim", spec.dim);
   if (spec.parts < 1 || spec.parts > maxParts)

@@ -1,4 +1,6 @@
 // The row transform against the reference. Positions reach 2^20, so every rotation is a real one.
+#include "compiler/Compile.h"
+#include "runtime/Fail.h"
 #include "tests/unit/kernels/Harness.h"
 #include "treadle/ops.h"
 
@@ -208,6 +210,42 @@ TEST_P(TransformTest, ScalesCanComeFromTheRow) {
         total <- total + row_mean(x + 1) + row_max(x - 10) + lens % 5 + request
       }})",
                                     dim)));
+}
+
+/// Dims, ropes and dtypes together decide how a row is cut and spread over threads.
+std::string randomTransform(std::mt19937 &random) {
+  const auto below = [&](int count) { return static_cast<int>(random() % count); };
+  const std::array dtypes{"f16", "bf16", "f32", "e4m3", "e5m2", "i8"};
+  const int dim = below(4) == 0 ? 2 + below(100) : 16 * (1 + below(12));
+  const int unit = std::min(2 << below(4), dim / 2 * 2);
+  const int rotary = unit * (1 + below(dim / unit));
+  const int offset = below(dim - rotary + 1) & -(1 << below(4));
+  const char *row = below(2) == 0 ? "x" : "rmsnorm(x, gain[channel])";
+  const char *pairing = below(2) == 0 ? "split" : "woven";
+  const std::string shape = fmt::format("[{}, {}]", 1 + below(20), dim);
+  const char *from = dtypes.at(below(6));
+  return fmt::format("transform t(x: ragged {1}{0}, pos: ragged index[], gain: f32[{3}])"
+                     "  -> (y: ragged {2}{0}) {{ y <- {4}<{5}, {6}>({7}, pos) / 0.3 }}",
+                     shape, from, dtypes.at(below(6)), dim, pairing, rotary, offset, row);
+}
+
+TEST_P(TransformTest, RandomShapes) {
+  std::mt19937 random(GetParam().size());
+  for (int i = 0; i < (onGpu() ? 40 : 12); ++i)
+    EXPECT_TRUE(matches(randomTransform(random), {.batch = 1, .qLength = 2}));
+}
+
+TEST_P(TransformTest, TooManyTensorsAreRefusedByName) {
+  std::string parameters;
+  std::string sum = "0";
+  for (int i = 0; i < 140; ++i) {
+    parameters += fmt::format("x{}: dense f32[2], ", i);
+    sum += fmt::format(" + x{}", i);
+  }
+  const auto spec = Spec::parse({fmt::format("transform t({}) {{ x0 <- {} }}", parameters, sum)});
+  const Result<Variant> variant = guarded([&] { return compile(*spec, {GetParam()}); });
+  ASSERT_FALSE(variant.ok());
+  EXPECT_EQ(variant.error().kind(), ErrorKind::Unsupported) << variant.error().message();
 }
 
 TEST_P(TransformTest, MergeIgnoresEmptyParts) {
