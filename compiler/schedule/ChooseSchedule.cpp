@@ -47,7 +47,9 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
 
 PortableSchedule choosePortable(const AttentionProblem &problem, const Target &target) {
   PortableSchedule s;
-  const bool isLight = problem.v.dim <= 128 && problem.q.dim <= 128;
+  // 128 rows leave no registers for what a query clause keeps from one tile to the next.
+  const bool isLight =
+      problem.v.dim <= 128 && problem.q.dim <= 128 && problem.op.getQuery().empty();
   s.rows = isLight ? 128 : 64;
   s.keys = 64;
   s.pack = std::gcd(problem.groupSize(), s.rows);
