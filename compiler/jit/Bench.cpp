@@ -7,9 +7,10 @@
 namespace treadle {
 namespace {
 
-/// Twice the largest L2 cache among the targets.
-constexpr size_t flushBytes = size_t{256} << 20;
 constexpr double budgetMicroseconds = 100'000;
+
+/// Writing this much leaves nothing else in the L2 cache.
+size_t flushBytes(const Gpu &gpu) { return size_t{4} * gpu.info().l2Bytes; }
 
 } // namespace
 
@@ -21,7 +22,7 @@ Launcher launcherOf(Kernel kernel, const CallOptions &options) {
 
 Bench::Bench(const Spec &spec, const Inputs &inputs, Gpu &gpu, int ordinal, std::string_view target)
     : spec_(spec), inputs_(inputs), gpu_(gpu), ordinal_(ordinal), target_(target),
-      onDevice_(inputs, gpu, ordinal), flush_(allocate(flushBytes)) {}
+      onDevice_(inputs, gpu, ordinal), flush_(allocate(flushBytes(gpu))) {}
 
 std::shared_ptr<void> Bench::allocate(size_t bytes) const {
   return {gpu_.allocate(bytes), [&gpu = gpu_](void *memory) { gpu.release(memory); }};
@@ -43,7 +44,7 @@ Measurement Bench::measure(const Kernel &kernel) const {
           options.stream = stream;
           kernel.call(onDevice_.arguments(), options).value();
         },
-        runs, [&](void *stream) { gpu_.clear(flush_.get(), flushBytes, stream); });
+        runs, [&](void *stream) { gpu_.clear(flush_.get(), flushBytes(gpu_), stream); });
     std::ranges::sort(times);
     return times;
   };

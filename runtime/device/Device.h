@@ -18,6 +18,7 @@ struct DeviceInfo {
   int capability = 0; ///< 90 for compute capability 9.0.
   int smCount = 0;
   int sharedBytesPerBlock = 0;
+  int l2Bytes = 0;
 };
 
 /// A TensorMapRecipe with its formulas evaluated. Every extent is at least 1.

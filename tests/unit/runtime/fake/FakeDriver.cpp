@@ -113,6 +113,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
     return give(value, 132);
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
     return give(value, gpu.sharedBytes);
+  case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
+    return give(value, 4096);
   default:
     return CUDA_ERROR_INVALID_VALUE;
   }
