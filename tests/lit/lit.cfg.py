@@ -42,3 +42,6 @@ for name in ("CUDA_HOME", "CUDA_VISIBLE_DEVICES"):
 cache = build / "tests" / "lit-cache"
 shutil.rmtree(cache, ignore_errors=True)
 config.environment["TREADLE_CACHE_DIR"] = str(cache)
+
+if (build / "venv").exists():
+    config.available_features.add("venv")
