@@ -21,6 +21,7 @@ foreach(suite IN LISTS suites)
   # Tests find examples and fixtures relative to the repository's root.
   add_test(NAME ${suite} COMMAND ${program} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+set_tests_properties(kernels PROPERTIES COST 100) # The longest starts first.
 add_subdirectory(unit/runtime)
 if(TREADLE_BUILD_FUZZERS)
   add_subdirectory(fuzz)
