@@ -15,11 +15,14 @@ enum Slot : uint8_t {
   Causal, OutDType, ReturnLse, Schedule, Stream, Workspace, BackendName, Target, CheckValues,
   SlotCount
 };
-constexpr std::array<std::string_view, Causal> names = {
+constexpr std::array<std::string_view, SlotCount> names = {
   "q", "k", "v", "window", "scale", "softcap", "alibi_slopes", "bias", "sinks", "q_starts",
   "q_lens", "kv_starts", "kv_lens", "page_table", "q_scale", "k_scale", "v_scale", "out", "lse",
-  "out_scale", "max_q_len", "batch_invariant"};
+  "out_scale", "max_q_len", "batch_invariant",
+  "causal", "out_dtype", "return_lse", "schedule", "stream", "workspace", "backend", "target",
+  "check_values"};
 // clang-format on
+constexpr size_t kernelSlots = Causal;
 
 constexpr int64_t greatestInt = std::numeric_limits<int>::max();
 
@@ -106,7 +109,7 @@ private:
   }
 
   void describeScores() {
-    spec.causal = flagOf("causal", object(Causal));
+    spec.causal = flagOf(names[Causal], object(Causal));
     spec.window = given(Window);
     spec.softcap = given(Softcap);
     if (auto *window = std::get_if<int64_t>(&values[Window])) {
@@ -159,7 +162,7 @@ private:
   void describeOutput() {
     spec.outScale = scaleKind(OutScale);
     if (!object(OutDType).is_none())
-      spec.outDType = dtypeNamed(textOf("out_dtype", object(OutDType)));
+      spec.outDType = dtypeNamed(textOf(names[OutDType], object(OutDType)));
     if (!given(Out))
       return;
     DType actual = tensor(Out).dtype;
@@ -172,7 +175,7 @@ private:
 
 public:
   Call call;
-  std::array<Argument, names.size()> values;
+  std::array<Argument, kernelSlots> values;
   AttentionSpec spec;
 };
 
@@ -193,11 +196,13 @@ std::array<int, 28> fieldsOf(const AttentionSpec &spec) {
 
 } // namespace
 
+std::vector<std::string_view> Attention::argumentNames() { return {names.begin(), names.end()}; }
+
 struct Attention::Entry {
   Kernel kernel;
   nb::str spec;
   /// For each slot, its place among the kernel's parameters, if it has one.
-  std::array<std::optional<size_t>, names.size()> places;
+  std::array<std::optional<size_t>, kernelSlots> places;
 };
 
 std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spec,
@@ -209,7 +214,7 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
   source.schedule = schedule;
   Kernel kernel = withoutGil([&] { return jit_.compile(source); });
   auto entry = std::make_shared<Entry>(Entry{kernel, nb::str(source.text.c_str())});
-  for (size_t slot = 0; slot < names.size(); ++slot)
+  for (size_t slot = 0; slot < kernelSlots; ++slot)
     if (Result<size_t> place = entry->kernel.indexOf(names[slot]))
       entry->places[slot] = *place;
   if (kernels_.size() >= JitOptions().keptKernels)
@@ -220,9 +225,9 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
 nb::object Attention::call(const nb::args &arguments) {
   Request request(arguments);
   std::shared_ptr<const Entry> entry =
-      find(request.spec, textOf("schedule", request.object(Schedule)));
+      find(request.spec, textOf(names[Schedule], request.object(Schedule)));
   std::vector<Argument> values(entry->kernel.parameters().size());
-  for (size_t slot = 0; slot < names.size(); ++slot) {
+  for (size_t slot = 0; slot < kernelSlots; ++slot) {
     if (!request.given(slot))
       continue;
     if (!entry->places[slot])
@@ -235,7 +240,7 @@ nb::object Attention::call(const nb::args &arguments) {
                : request.call.allocate(entry->kernel, entry->places[slot].value(), values);
   };
   nb::object results = result(Out);
-  if (flagOf("return_lse", request.object(ReturnLse)))
+  if (flagOf(names[ReturnLse], request.object(ReturnLse)))
     results = nb::make_tuple(results, result(Lse));
   request.call.run(entry->kernel, entry->spec, values);
   return results;

@@ -13,7 +13,8 @@ class Attention {
 public:
   explicit Attention(Jit jit) : jit_(std::move(jit)) {}
 
-  /// Takes the arguments of treadle.attention by position, in the order of its signature.
+  static std::vector<std::string_view> argumentNames();
+  /// Takes the arguments of treadle.attention by position, in the order of argumentNames().
   nb::object call(const nb::args &arguments);
   /// After tuning, the kernels that were found before may have an outdated schedule.
   void forget() { kernels_.clear(); }

@@ -159,6 +159,7 @@ NB_MODULE(_native, module) {
   bindKernel(module);
   bindSpecs(module);
   bindSession(module);
+  module.attr("attention_arguments") = Attention::argumentNames();
   module.def("version", treadle::version);
   module.def("run_command_line", runCommand);
 }

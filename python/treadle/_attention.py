@@ -60,7 +60,7 @@ def attention(
         from treadle import _torch_ops
 
         attend = _torch_ops.attention
-    # In the order of `Slot` in native/Attention.cpp.
+    # In the order of _native.attention_arguments.
     return attend(
         q, k, v, window, scale, softcap, alibi_slopes, bias, sinks, q_starts, q_lens, kv_starts,
         kv_lens, page_table, q_scale, k_scale, v_scale, out, lse, out_scale, max_q_len,

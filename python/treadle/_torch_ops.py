@@ -23,8 +23,7 @@ from treadle._session import session
 #: Says which list of the op holds each argument, or holds the argument itself if it is constant.
 Layout = tuple[tuple[str, str, Any], ...]
 
-# Positions among the arguments of the native attention call.
-_OUT, _LSE, _OUT_DTYPE, _RETURN_LSE, _STREAM, _WORKSPACE = 17, 18, 23, 24, 26, 27
+_ATTENTION_ARGUMENTS = tuple(_native.attention_arguments)
 
 
 def _fixed(value: Any) -> Any:
@@ -145,20 +144,17 @@ def _refuse_stream(stream: Any) -> None:
 
 def attention(*values: Any) -> Any:
     """Stands in for the native attention call."""
-    slots = list(values)
-    _refuse_stream(slots[_STREAM])
-    q, _, v = slots[:3]
-    if slots[_OUT] is None:
+    arguments = dict(zip(_ATTENTION_ARGUMENTS, values, strict=True))
+    _refuse_stream(arguments["stream"])
+    q, v, named = arguments["q"], arguments["v"], arguments["out_dtype"]
+    if arguments["out"] is None:
         wide = [x.dtype for x in (q, v) if x.dtype.itemsize == 2] + [torch.bfloat16]
-        named = slots[_OUT_DTYPE]
         dtype = getattr(torch, FRAMEWORK_NAMES[named]) if named else wide[0]
-        slots[_OUT] = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
-    if slots[_LSE] is None and slots[_RETURN_LSE]:
-        slots[_LSE] = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    names = ["q", "k", "v", *[f"argument {index}" for index in range(3, len(slots))]]
-    written = [names[index] for index in (_OUT, _LSE, _WORKSPACE)]
-    _launch(*_pack(None, (), dict(zip(names, slots, strict=True)), written))
-    return (slots[_OUT], slots[_LSE]) if slots[_RETURN_LSE] else slots[_OUT]
+        arguments["out"] = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    if arguments["lse"] is None and arguments["return_lse"]:
+        arguments["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    _launch(*_pack(None, (), arguments, ("out", "lse", "workspace")))
+    return (arguments["out"], arguments["lse"]) if arguments["return_lse"] else arguments["out"]
 
 
 def _parameters(*recipe: Any) -> tuple[tuple[str, bool, bool, bool], ...]:
@@ -181,15 +177,11 @@ def kernel(
     fields = tuple(recipe)
     parameters = constant(_parameters, *fields)
     arguments = dict(**{parameters[n][0]: value for n, value in enumerate(positional)}, **named)
-    wanted = [
-        name
-        for name, _, result, optional in parameters
-        if result and (not optional or arguments.get(name) is not None)
-        if not optional or arguments[name] is not False
-    ]
-    for name, _, result, _ in parameters:
-        if result and not isinstance(arguments.get(name), Tensor):
-            arguments.pop(name, None)
+    wanted = []
+    for name, _, is_result, optional in parameters:
+        given = isinstance(arguments.get(name), Tensor)
+        if is_result and (given or arguments.pop(name, None) or not optional):
+            wanted.append(name)
     call, tensors, _, integers, reals = _pack(fields, options, arguments, ())
     for name in wanted:
         if name not in arguments:

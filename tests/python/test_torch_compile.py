@@ -3,7 +3,7 @@ import torch
 
 import treadle
 from oracle import ints, randn
-from treadle.compat import flash_attn
+from treadle.compat import flash_attn, flashinfer, xformers
 
 SCALED = treadle.compile("""
 transform scaled(x: dense bf16[2, 64], by: f32) -> (y: dense bf16[2, 64]) { y <- x * by }
@@ -43,6 +43,18 @@ def test_writes_to_a_cache_are_kept(compiler):
     out = torch.compile(step, fullgraph=True, backend=compiler)(q, cache, new, lengths)
     assert out.equal(step(q, eager_cache, new, lengths))
     assert cache.equal(eager_cache)
+
+
+def test_stand_ins_and_an_optional_result(compiler):
+    def attend(q, k, positions):
+        q, k = flashinfer.apply_llama31_rope_pos_ids(q, k, positions)
+        mask = xformers.LowerTriangularMask()
+        out = xformers.memory_efficient_attention(q[None], k[None], k[None], mask)
+        return flash_attn.flash_attn_with_kvcache(out, k[None], k[None], return_softmax_lse=True)
+
+    arguments = randn(20, 4, 64), randn(20, 2, 64), torch.arange(20)
+    results = torch.compile(attend, fullgraph=True, backend=compiler)(*arguments)
+    assert all(a.equal(b) for a, b in zip(results, attend(*arguments), strict=True))
 
 
 def test_flex_attention(compiler):

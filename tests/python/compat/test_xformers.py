@@ -109,6 +109,8 @@ def test_bad_arguments():
         memory_efficient_attention(x, x, x, p=0.1)
     with pytest.raises(treadle.ArgumentError, match="'attn_bias' must have shape"):
         memory_efficient_attention(x, x, x, randn(1, 2, 8, 7))
+    with pytest.raises(treadle.ArgumentError, match=r"not .*\.Custom"):
+        memory_efficient_attention(x, x, x, type("Custom", (masks.AttentionBias,), {})())
     with pytest.raises(treadle.ArgumentError, match="'key' has 8 tokens"):
         memory_efficient_attention(x, x, x, masks.BlockDiagonalMask.from_seqlens([8], [9]))
     with pytest.raises(treadle.ArgumentError, match="'kv_seqlen' must hold lengths from 0 to 4"):

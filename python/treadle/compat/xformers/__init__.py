@@ -65,7 +65,9 @@ def memory_efficient_attention(
 ) -> Tensor:
     """Attention on `[B, M, K]`, `[B, M, H, K]` or `[B, M, G, H, K]`. `op` has no effect."""
     refuse_if_set(p=p)
-    if not isinstance(attn_bias, Tensor | AttentionBias | None):
+    # A caller's own subclass would mean something that only its `materialize` knows.
+    is_ours = type(attn_bias).__module__ == AttentionBias.__module__
+    if not (is_ours or attn_bias is None or isinstance(attn_bias, Tensor)):
         raise ArgumentError(
             "'attn_bias' must be a tensor or a mask of treadle.compat.xformers.attn_bias, "
             f"not {type(attn_bias).__module__}.{type(attn_bias).__name__}"
