@@ -2,6 +2,7 @@
 
 #include "runtime/Fail.h"
 #include "templates/Table.h"
+#include "templates/TableRanges.h"
 
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -42,11 +43,11 @@ std::vector<Val> evaluateOp(KernelBuilder &b, Operation &op, ArrayRef<Val> opera
         return Results{Table(b, read.getTable(), read.getStored()).read(operands, read.getType())};
       })
       .Case([&](attn::ReadRangeOp read) {
-        if (!bindings.scanTables)
+        if (!bindings.tableRanges)
           return Results{b.i32(INT32_MIN), b.i32(INT32_MAX)};
         const size_t rank = read.getFirst().size();
-        const auto [low, high] = Table(b, read.getTable(), read.getStored())
-                                     .range(operands.take_front(rank), operands.drop_front(rank));
+        const auto [low, high] = bindings.tableRanges->bound(b, read, operands.take_front(rank),
+                                                             operands.drop_front(rank));
         return Results{low, high};
       })
       .Default([&](Operation *) { return Results{b.copy(op, operands)}; });
@@ -64,6 +65,25 @@ void Expression::evaluateInto(Values &values, const Bindings &bindings) const {
     for (auto [result, value] : llvm::zip(op.getResults(), evaluateOp(b_, op, operands, bindings)))
       values[result] = value;
   }
+}
+
+void Expression::readKeysOnce(const Bindings &bindings, Val firstKey, int columns) {
+  if (empty())
+    return;
+  Bindings keysOnly;
+  for (const auto &[which, value] : bindings.coordinates)
+    if (!value.isTile())
+      keysOnly.coordinates[which] = value;
+  keysOnly.coordinates[attn::Coordinate::KPos] = b_.columnIndices(
+      firstKey, roundUp(columns, tile::warpSize), {tile::warpSize, tile::warpSize, 1});
+  Values values;
+  for (const auto &[source, value] : known_)
+    if (!value.isTile())
+      values[source] = value;
+  evaluateInto(values, keysOnly);
+  for (auto read : region_.getOps<attn::ReadOp>())
+    if (const Val value = values.lookup(read); value.isTile())
+      known_[read] = b_.spread(value, columns, fragment);
 }
 
 std::vector<Val> Expression::evaluateAll(const Bindings &bindings) const {

@@ -9,6 +9,8 @@
 
 namespace treadle {
 
+class TableRanges;
+
 /// What the leaves of a region stand for. Each is a scalar or a tile.
 struct Bindings {
   std::map<attn::Coordinate, Val> coordinates;
@@ -16,8 +18,8 @@ struct Bindings {
   /// attn.dot or attn.weighted_sum.
   std::optional<Val> subject;
   std::function<Val(Val channel)> queryElement;
-  /// Whether attn.read_range may scan its table, or must give the whole range of i32.
-  bool scanTables = false;
+  /// Without it, attn.read_range gives the whole range of i32.
+  const TableRanges *tableRanges = nullptr;
 };
 
 /// The op's results, or none if it is a leaf that is not bound.
@@ -32,6 +34,9 @@ public:
 
   /// Computes here, once for all later evaluations, whatever these bindings are enough for.
   void hoist(const Bindings &bindings) { evaluateInto(known_, bindings); }
+  /// Does the reads that vary only with the key, each in one lane, and spreads them over the
+  /// `columns` of a fragment. Otherwise eight lanes would each read the same eight times as many.
+  void readKeysOnce(const Bindings &bindings, Val firstKey, int columns);
   std::vector<Val> evaluateAll(const Bindings &bindings) const;
   /// Of a region with one result, as one map.
   Val evaluate(const Bindings &bindings) const;

@@ -18,7 +18,7 @@ KernelBuilder::KernelBuilder(ModuleOp module, StringRef name, int threads, int b
                              const Formula &blocks)
     : tile::Builder(module.getContext()) {
   ir().setInsertionPointToEnd(module.getBody());
-  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks, "0", "0");
+  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks, "0", "0", 1);
   ir().createBlock(&kernel_.getBodyRegion());
 }
 
@@ -52,6 +52,12 @@ Val KernelBuilder::shuffle(Val value, Val lane) {
 }
 
 Val KernelBuilder::ballot(Val value) { return wrap(create<BallotOp>(i32Type(), value.value())); }
+
+Val KernelBuilder::overLanes(Val value, Val (*combine)(Val, Val)) {
+  for (int distance = 1; distance < warpSize; distance *= 2)
+    value = combine(value, shuffle(value, lane() ^ distance));
+  return value;
+}
 
 void KernelBuilder::setRegisters(int count) { create<SetRegistersOp>(count); }
 
@@ -105,6 +111,14 @@ Val KernelBuilder::zip(Val even, Val odd) {
 
 Val KernelBuilder::any(Val input) {
   return input.isTile() ? wrap(create<AnyOp>(boolType(), input.value())) : input;
+}
+
+Val KernelBuilder::spread(Val input, int columns, Layout layout) {
+  return wrap(create<SpreadOp>(regs(input.element(), 1, columns, layout), input.value()));
+}
+
+Val KernelBuilder::element(Val input) {
+  return wrap(create<ElementOp>(input.element(), input.value()));
 }
 
 Val KernelBuilder::convert(Val input, Type element) {
@@ -183,6 +197,10 @@ Val KernelBuilder::read(Val address, Val valid, Type stored, Type result) {
   });
 }
 
+void KernelBuilder::prefetch(Val address, Val valid) {
+  create<PrefetchOp>(address.value(), valid.value());
+}
+
 Val KernelBuilder::gather(const GlobalRows &source, RegsType type) {
   const RegsType column = type.withColumns(1, 1);
   return wrap(create<GatherOp>(type, broadcast(source.addresses, column).value(),
@@ -196,9 +214,9 @@ void KernelBuilder::scatter(Val value, const GlobalRows &target) {
                     broadcast(target.valid, column).value(), stepOf(target), target.width);
 }
 
-void KernelBuilder::copyRows(const GlobalRows &source, Val target) {
+void KernelBuilder::copyRows(const GlobalRows &source, Val target, bool readOnce) {
   create<CopyRowsOp>(broadcast(source.addresses, source.valid.regs()).value(), source.valid.value(),
-                     target.value(), source.width);
+                     target.value(), source.width, readOnce);
 }
 
 void KernelBuilder::copyCommit() { create<CopyCommitOp>(); }
@@ -215,8 +233,8 @@ Val KernelBuilder::count(Val address, Val period, bool ordered) {
   return wrap(create<CountOp>(i32Type(), address.value(), operand(period), ordered));
 }
 
-Val KernelBuilder::ring(int slots, int words, int readers) {
-  const auto type = ir().getType<RingType>(slots, words);
+Val KernelBuilder::ring(int slots, int words, int readers, int blocks) {
+  const auto type = ir().getType<RingType>(slots, words, blocks);
   return wrap(create<RingOp>(type, reserveShared(type.bytes(), 16), readers));
 }
 
@@ -238,10 +256,15 @@ void KernelBuilder::release(Val ring, Val step, int threads) {
   create<ReleaseOp>(ring.value(), operand(step), threads);
 }
 
-void KernelBuilder::scheduleBarrier(Val never) { create<ScheduleBarrierOp>(never.value()); }
-
 void KernelBuilder::barrier(Val id, int threads, bool arriveOnly) {
   create<BarrierOp>(operand(id), threads, arriveOnly);
+}
+
+void KernelBuilder::syncCluster() {
+  if (kernel_.getClusterSize() == 1)
+    syncBlock();
+  else
+    create<ClusterBarrierOp>();
 }
 
 } // namespace treadle

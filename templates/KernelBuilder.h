@@ -55,6 +55,8 @@ public:
   Val blockCount() { return param32(kernel_.getBlocks().str()); }
   Val shuffle(Val value, Val lane);
   Val ballot(Val value);
+  /// Combines a scalar over the lanes of the warp. Every lane gets the result.
+  Val overLanes(Val value, Val (*combine)(Val, Val));
   void setRegisters(int count);
 
   tile::RegsType regs(mlir::Type element, int rows, int columns, Layout layout);
@@ -71,6 +73,8 @@ public:
   Val zip(Val even, Val odd);
   /// Of a tile, or of a scalar that is the same in the whole warp.
   Val any(Val input);
+  Val spread(Val input, int columns, Layout layout);
+  Val element(Val input);
   /// Between any two of f32 and the narrow types.
   Val convert(Val input, mlir::Type element);
 
@@ -92,23 +96,25 @@ public:
   void store(Val value, Val target);
 
   Val read(Val address, Val valid, mlir::Type stored, mlir::Type result);
+  void prefetch(Val address, Val valid);
   Val gather(const GlobalRows &source, tile::RegsType type);
   void scatter(Val value, const GlobalRows &target);
-  void copyRows(const GlobalRows &source, Val target);
+  void copyRows(const GlobalRows &source, Val target, bool readOnce = false);
   void copyCommit();
   void copyWait(int pending);
   void copyBox(Val map, llvm::ArrayRef<Val> coordinates, Val target, Val ring, Val step,
                bool readOnce);
   Val count(Val address, Val period, bool ordered);
 
-  Val ring(int slots, int words, int readers);
+  Val ring(int slots, int words, int readers, int blocks = 1);
   void acquire(Val ring, Val step);
   void commit(Val ring, Val step, int bytes, llvm::ArrayRef<Val> message = {});
   std::vector<Val> wait(Val ring, Val step);
   void release(Val ring, Val step, int threads);
   void barrier(Val id, int threads, bool arriveOnly = false);
-  void scheduleBarrier(Val never);
+  void syncWarp() { barrier(0, tile::warpSize); }
   void syncBlock() { barrier(0, threads()); }
+  void syncCluster();
 
 private:
   template <typename Op, typename... Args>

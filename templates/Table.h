@@ -19,10 +19,15 @@ public:
   Val extent(int axis) const;
   Val read(llvm::ArrayRef<Val> indices, mlir::Type result) const;
   Val read(llvm::ArrayRef<Val> indices) const { return read(indices, b_.i32Type()); }
-  /// Bounds on the integers in a box of indices. Each thread scans a box of its own.
-  std::pair<Val, Val> range(llvm::ArrayRef<Val> first, llvm::ArrayRef<Val> last) const;
+  /// `read` of an index in two halves, so that other work can cover the latency between them.
+  std::vector<Val> fetchIndex(llvm::ArrayRef<Val> indices) const;
+  Val indexOf(llvm::ArrayRef<Val> fetched) const;
 
 private:
+  /// An element's address, and whether it is in bounds.
+  std::pair<Val, Val> locate(llvm::ArrayRef<Val> indices) const;
+  Val isWide() const;
+
   KernelBuilder &b_;
   std::string name_;
   mlir::Type stored_;

@@ -5,6 +5,9 @@
 
 namespace treadle::lowering {
 
+/// What `createpolicy.fractional.L2::evict_first` gives.
+inline constexpr const char *evictFirstPolicy = "0x12F0000000000000";
+
 /// The addresses of a thread's accesses to one shared tile. Most of the work is the same for all
 /// of them, and each keeps a constant part that ptxas folds into the instruction.
 class SwizzledAddresses {

@@ -22,6 +22,10 @@ char constraintOf(Type type) {
 }
 
 Val shuffle(Emitter &e, Val value, Val lane, NVVM::ShflKind kind) {
+  if (value.type().isInteger(1))
+    return shuffle(e, toI32(value), lane, kind) != 0;
+  if (value.type().isF64())
+    return bitcast(shuffle(e, bitcast(value, e.i64Type()), lane, kind), value.type());
   if (value.type().isInteger(64)) {
     const Val low = toI64(shuffle(e, toI32(value), lane, kind)) & e.i64(0xffffffff);
     return low | toI64(shuffle(e, toI32(value >> 32), lane, kind)) << 32;

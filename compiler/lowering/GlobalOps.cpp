@@ -123,11 +123,20 @@ void lower(Lowering &l, CopyRowsOp op) {
   const Val first = l.firstColumn(type);
   Rows rows(l, op, first, perPanel, l.i64(size));
   const SwizzledAddresses addresses(l, op.getTarget(), l.firstRow(type), first * size);
+  const std::string text =
+      op.getReadOnce()
+          ? fmt::format("{{ .reg .b64 policy; mov.b64 policy, {}; cp.async.cg.shared.global."
+                        "L2::cache_hint.L2::128B [$0], [$1], 16, $2, policy; }}",
+                        evictFirstPolicy)
+          : "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;";
   for (int row = 0; row < type.rowsPerThread(); ++row)
     for (int column = 0; column < target.getColumns(); column += perPanel)
-      l.ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
-            {addresses.at(row * type.rowStep(), column * size), rows.address(row, column),
-             select(rows.valid(row, column), 16, 0)});
+      l.ptx(text, {addresses.at(row * type.rowStep(), column * size), rows.address(row, column),
+                   select(rows.valid(row, column), 16, 0)});
+}
+
+void lower(Lowering &l, PrefetchOp op) {
+  l.ptx("@$1 prefetch.global.L2 [$0];", {l.scalar(op.getAddress()), l.scalar(op.getValid())});
 }
 
 void lower(Lowering &l, CopyCommitOp /*op*/) { l.copyCommit(); }
@@ -147,7 +156,7 @@ void lower(Lowering &l, CountOp op) {
 } // namespace
 
 bool lowerGlobalOp(Lowering &l, Operation &op) {
-  return dispatch<GatherOp, ScatterOp, CopyRowsOp, CopyCommitOp, CopyWaitOp, CountOp>(
+  return dispatch<PrefetchOp, GatherOp, ScatterOp, CopyRowsOp, CopyCommitOp, CopyWaitOp, CountOp>(
       op, [&](auto typed) { lower(l, typed); });
 }
 

@@ -109,6 +109,20 @@ void lower(Lowering &l, AnyOp op) {
   l.bind(op, l.anyLane(any));
 }
 
+void lower(Lowering &l, SpreadOp op) {
+  const RegsType type = op.getType();
+  const Registers input = l.registers(op.getInput());
+  Registers result;
+  for (int index = 0; index < type.columnsPerThread(); ++index) {
+    const int column = index / type.getRun() * type.columnStep() + index % type.getRun();
+    result.push_back(
+        l.shuffleFrom(input[column / warpSize], l.firstColumn(type) + column % warpSize));
+  }
+  l.bind(op, result);
+}
+
+void lower(Lowering &l, ElementOp op) { l.bind(op, l.registers(op.getInput())); }
+
 void lower(Lowering &l, ConvertOp op) {
   const Type from = op.getInput().getType().getElement();
   const Type to = op.getType().getElement();
@@ -128,8 +142,8 @@ void lower(Lowering &l, ConvertOp op) {
 } // namespace
 
 bool lowerRegisterOp(Lowering &l, Operation &op) {
-  return dispatch<SplatOp, IotaOp, MapOp, ReduceOp, UnzipOp, ZipOp, AnyOp, ConvertOp>(
-      op, [&](auto typed) { lower(l, typed); });
+  return dispatch<SplatOp, SpreadOp, ElementOp, IotaOp, MapOp, ReduceOp, UnzipOp, ZipOp, AnyOp,
+                  ConvertOp>(op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -44,9 +44,11 @@ void lower(Lowering &l, RingOp op) {
     for (int slot = 0; slot < op.getType().getSlots(); ++slot)
       l.ptx(fmt::format("mbarrier.init.shared::cta.b64 [$0], 1; "
                         "mbarrier.init.shared::cta.b64 [$0+8], {};",
-                        op.getReaders()),
+                        op.getReaders() * op.getType().getBlocks()),
             base + slot * op.getType().slotBytes());
-    l.ptx("fence.proxy.async.shared::cta;", {});
+    l.ptx(op.getType().getBlocks() == 1 ? "fence.proxy.async.shared::cta;"
+                                        : "fence.mbarrier_init.release.cluster;",
+          {});
   });
   l.bind(op, base);
 }
@@ -84,11 +86,17 @@ void lower(Lowering &l, WaitOp op) {
 void lower(Lowering &l, ReleaseOp op) {
   if (op.getThreads() == warpSize)
     l.syncWarp();
-  arrive(l, Slot(l, op).empty, l.threadId() % l.i32(op.getThreads()) == 0);
+  const Val member = l.threadId() % l.i32(op.getThreads());
+  const int blocks = op.getRing().getType().getBlocks();
+  if (blocks == 1)
+    arrive(l, Slot(l, op).empty, member == 0);
+  else
+    l.ptx("{ .reg .b32 mapped; @$2 mapa.shared::cluster.u32 mapped, $0, $1; "
+          "@$2 mbarrier.arrive.shared::cluster.b64 _, [mapped]; }",
+          {Slot(l, op).empty, member, member < blocks});
 }
 
 void lower(Lowering &l, CopyBoxOp op) {
-  constexpr const char *evictFirst = "0x12F0000000000000";
   const SharedType target = op.getTarget().getType();
   Registers inputs{l.scalar(op.getTarget()), l.scalar(op.getMap()), Slot(l, op).full};
   std::string coordinates;
@@ -98,25 +106,38 @@ void lower(Lowering &l, CopyBoxOp op) {
   }
   std::string text = "{ .reg .pred leader; .reg .b32 column; .reg .b64 policy; "
                      "elect.sync _|leader, 0xffffffff;";
-  if (op.getReadOnce())
-    text += fmt::format(" mov.b64 policy, {};", evictFirst);
+  std::string modifiers;
+  std::string extras;
+  if (const int blocks = op.getRing().getType().getBlocks(); blocks > 1) {
+    text += fmt::format(" .reg .b16 blocks; mov.b16 blocks, {};", (1 << blocks) - 1);
+    modifiers += ".multicast::cluster";
+    extras += ", blocks";
+  }
+  if (op.getReadOnce()) {
+    text += fmt::format(" mov.b64 policy, {};", evictFirstPolicy);
+    modifiers += ".L2::cache_hint";
+    extras += ", policy";
+  }
   for (int panel = 0; panel < target.panels(); ++panel)
-    text +=
-        fmt::format("\n\tmov.b32 column, {}; @leader cp.async.bulk.tensor.{}d.shared::cluster."
-                    "global.mbarrier::complete_tx::bytes{} [$0+{}], [$1, {{column{}}}], [$2]{};",
-                    panel * panelWidthBytes / bytesOf(target.getElement()),
-                    op.getCoordinates().size() + 1, op.getReadOnce() ? ".L2::cache_hint" : "",
-                    panel * target.panelBytes(), coordinates, op.getReadOnce() ? ", policy" : "");
+    text += fmt::format(
+        "\n\tmov.b32 column, {}; @leader cp.async.bulk.tensor.{}d.shared::cluster."
+        "global.mbarrier::complete_tx::bytes{} [$0+{}], [$1, {{column{}}}], [$2]{};",
+        panel * panelWidthBytes / bytesOf(target.getElement()), op.getCoordinates().size() + 1,
+        modifiers, panel * target.panelBytes(), coordinates, extras);
   l.ptx(text + " }", inputs);
 }
 
 void lower(Lowering &l, BarrierOp op) {
+  if (op.getThreads() == warpSize) {
+    l.syncWarp();
+    return;
+  }
   l.ptx(fmt::format("bar.{} $0, {};", op.getArriveOnly() ? "arrive" : "sync", op.getThreads()),
         l.scalar(op.getId()));
 }
 
-void lower(Lowering &l, ScheduleBarrierOp op) {
-  l.ptx("{ @!$0 bra DONE; SPIN: nanosleep.u32 0; bra SPIN; DONE: }", l.scalar(op.getNever()));
+void lower(Lowering &l, ClusterBarrierOp /*op*/) {
+  l.ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", {});
 }
 
 void lower(Lowering &l, ShuffleOp op) {
@@ -135,8 +156,9 @@ void lower(Lowering &l, SetRegistersOp op) {
 } // namespace
 
 bool lowerSyncOp(Lowering &l, Operation &op) {
-  return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, BarrierOp, ShuffleOp,
-                  BallotOp, SetRegistersOp, ScheduleBarrierOp>(op, [&](auto typed) { lower(l, typed); });
+  return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, BarrierOp,
+                  ClusterBarrierOp, ShuffleOp, BallotOp, SetRegistersOp>(
+      op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -17,8 +17,10 @@ public:
     require(s.queryBuffers == 1 || s.queryBuffers == 2, "q_buffers must be 1 or 2");
     checkOrder(s, s.rows);
     checkTiling(s);
-    require(s.keys / std::max(boxRows(problem_, s.keys), 1) <= tile::warpSize,
-            "a step must take at most 32 pages");
+    require(s.cluster == 1 || s.cluster == 2, "cluster must be 1 or 2");
+    if (!fault.empty())
+      return;
+    require(s.keys / boxRows(problem_, s) <= tile::warpSize, "a step must take at most 32 pages");
     const int live = s.keys * 3 / 4 + problem_.v.paddedDim() / 2 +
                      (s.queryInRegisters ? problem_.q.paddedDim() / 4 : 0);
     require(live <= (s.consumers() == 2 ? 208 : 136), "the tiles do not fit in registers");
@@ -61,8 +63,7 @@ private:
   void checkOrder(const TileOrder &order, int rows) {
     require(order.pack >= 1 && problem_.groupSize() % order.pack == 0 && rows % order.pack == 0,
             "pack must divide the rows, and the query heads of a KV head");
-    require(order.cacheMegabytes >= 1 && order.cacheMegabytes <= 1024,
-            "cache_mb must be from 1 to 1024");
+    require(order.cacheMegabytes <= 1024, "cache_mb must be at most 1024");
   }
 
   template <typename Schedule>
@@ -78,6 +79,7 @@ private:
     if (!fault.empty())
       return;
     require(s.keys % (16 * s.keyWarps) == 0, "each key warp must have a multiple of 16 keys");
+    require(s.keys % (4 * s.warps()) == 0, "each warp must copy a multiple of 4 keys");
     const int live =
         s.rows / s.rowWarps * (s.keys / s.keyWarps + channelsPerWarp(problem_, s)) / tile::warpSize;
     require(live + 48 <= std::min(255, 2048 / (s.warps() * s.blocksPerSm)),

@@ -31,11 +31,18 @@ std::string hopperObstacle(const AttentionProblem &problem) {
   return "";
 }
 
+TileOrder chooseOrder(const AttentionProblem &problem) {
+  // With no mask all tiles are equally long, so there is nothing to gain from mixing heads.
+  return {std::gcd(problem.groupSize(), 64), problem.op.getKeep().empty() ? 0 : 32};
+}
+
 HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &target) {
   HopperSchedule s;
-  s.rows = 128;
-  s.keys = problem.v.dim > 192 ? 80 : problem.v.dim > 128 ? 96 : 128;
-  s.pack = std::gcd(problem.groupSize(), 64);
+  // Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
+  s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 ? 192 : 128;
+  s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
+  s.overlapTiles = s.consumers() == 2;
+  static_cast<TileOrder &>(s) = chooseOrder(problem);
   if (sharedBytes(problem, s) > target.sharedBytesPerBlock) {
     s.queryBuffers = 1;
     s.overlapTiles = false;
@@ -47,15 +54,13 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
 
 PortableSchedule choosePortable(const AttentionProblem &problem, const Target &target) {
   PortableSchedule s;
-  // 128 rows leave no registers for what a query clause keeps from one tile to the next.
-  const bool isLight =
-      problem.v.dim <= 128 && problem.q.dim <= 128 && problem.op.getQuery().empty();
-  s.rows = isLight ? 128 : 64;
-  s.keys = 64;
-  s.pack = std::gcd(problem.groupSize(), s.rows);
-  if (sharedBytes(problem, s) > target.sharedBytesPerBlock ||
-      blocksThatFit(sharedBytes(problem, s), target) < 2)
-    s.keys = 32;
+  const int widest = std::max(problem.q.dim, problem.v.dim);
+  // At dim 128, 128 rows leave no registers for conversions or for state between tiles.
+  const bool isPlain = problem.k.elementBytes() == 2 && problem.v.elementBytes() == 2 &&
+                       problem.op.getQuery().empty() && !problem.q.isRagged();
+  s.rows = widest <= (isPlain ? 128 : 64) ? 128 : 64;
+  s.keys = s.rows * widest <= 128 * 64 ? 64 : 32;
+  static_cast<TileOrder &>(s) = chooseOrder(problem);
   s.blocksPerSm = std::clamp(blocksThatFit(sharedBytes(problem, s), target), 1, 2);
   return s;
 }

@@ -20,8 +20,8 @@ void eachField(HopperSchedule &s, auto visit) {
   visit("q_buffers", s.queryBuffers);
   visit("q_in_registers", s.queryInRegisters);
   visit("ping_pong", s.pingPong);
-  visit("overlap_softmax", s.overlapSoftmax);
   visit("overlap_tiles", s.overlapTiles);
+  visit("cluster", s.cluster);
 }
 
 void eachField(PortableSchedule &s, auto visit) {
@@ -46,6 +46,7 @@ void eachField(DecodeSchedule &s, auto visit) {
   visit("decode.blocks_per_sm", s.blocksPerSm);
   visit("decode.heads_together", s.headsTogether);
   visit("decode.least_span", s.leastSpan);
+  visit("decode.evict_first", s.evictFirst);
 }
 
 void eachTemplate(AttentionSchedule &schedule, auto visit) {

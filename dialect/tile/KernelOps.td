@@ -7,12 +7,14 @@ def Tile_KernelOp : Tile_CheckedOp<"kernel", [IsolatedFromAbove, NoTerminator, S
   let summary = "One launch";
   let description = [{
     `blocks`, `workspaceBytes` and `counterBytes` are formulas of the launch plan. `blocksPerSm`
-    limits the registers of a thread so that as many blocks fit.
+    limits the registers of a thread so that as many blocks fit. Each `clusterSize` neighbouring
+    blocks run at the same time, and can share rings.
   }];
   let arguments = (ins StrAttr:$name, I32Attr:$threads, I32Attr:$blocksPerSm,
                        I32Attr:$sharedBytes, StrAttr:$blocks,
                        DefaultValuedStrAttr<StrAttr, "0">:$workspaceBytes,
-                       DefaultValuedStrAttr<StrAttr, "0">:$counterBytes);
+                       DefaultValuedStrAttr<StrAttr, "0">:$counterBytes,
+                       DefaultValuedAttr<I32Attr, "1">:$clusterSize);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = "$name attr-dict-with-keyword $bodyRegion";
 }

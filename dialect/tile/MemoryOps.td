@@ -30,9 +30,14 @@ def Tile_StoreOp : Tile_CheckedOp<"store"> {
 }
 
 def Tile_ReadOp : Tile_CheckedOp<"read", [Pure]> {
-  let summary = "A scalar from global memory that no launch of this call writes, or 0 if not valid";
+  let summary = "A scalar from global memory that this launch does not write, or 0 if not valid";
   let arguments = (ins I64:$address, I1:$valid, TypeAttr:$stored);
   let results = (outs Tile_Scalar:$result);
+}
+
+def Tile_PrefetchOp : Tile_Op<"prefetch"> {
+  let summary = "Asks L2 to fetch an address, if `valid`";
+  let arguments = (ins I64:$address, I1:$valid);
 }
 
 def Tile_GatherOp : Tile_CheckedOp<"gather"> {
@@ -62,10 +67,10 @@ def Tile_CopyRowsOp : Tile_CheckedOp<"copy_rows"> {
   let summary = "Starts to copy rows from global to shared memory, by cp.async";
   let description = [{
     As `tile.gather` of contiguous rows with 8 lanes and 16-byte pieces, then `tile.store`. It
-    fills whole panels.
+    fills whole panels. `readOnce` asks L2 to evict the data first.
   }];
   let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Tile_Shared:$target,
-                       I32Attr:$width);
+                       I32Attr:$width, UnitAttr:$readOnce);
 }
 
 def Tile_CopyCommitOp : Tile_Op<"copy_commit"> {
@@ -83,7 +88,8 @@ def Tile_CopyBoxOp : Tile_CheckedOp<"copy_box"> {
   let summary = "A warp starts to copy one TMA box for each panel of `target`";
   let description = [{
     `coordinates` are those of every axis but the innermost. The bytes count toward the ring's
-    `tile.commit` of the same step. `readOnce` asks L2 to evict the data first.
+    `tile.commit` of the same step. `readOnce` asks L2 to evict the data first. If the ring spans
+    the cluster, the box goes to every block of it.
   }];
   let arguments = (ins Tile_TensorMap:$map, Tile_Shared:$target, Tile_Ring:$ring, I32:$step,
                        Variadic<I32>:$coordinates, UnitAttr:$readOnce);

@@ -70,6 +70,19 @@ def Tile_AnyOp : Tile_CheckedOp<"any"> {
   let results = (outs I1:$result);
 }
 
+def Tile_SpreadOp : Tile_CheckedOp<"spread", [Pure]> {
+  let summary = "Moves a row from `lanes 32 run 1` to another layout of one warp";
+  let description = [{ The result may be narrower, and then takes the first columns. }];
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_ElementOp : Tile_CheckedOp<"element", [Pure]> {
+  let summary = "This thread's element of a tile that has one in each thread";
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs Tile_Scalar:$result);
+}
+
 def Tile_ConvertOp : Tile_CheckedOp<"convert", [Pure]> {
   let summary = "Converts between f32 and a 16-bit or 8-bit type";
   let description = [{

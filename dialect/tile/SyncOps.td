@@ -7,7 +7,8 @@ def Tile_RingOp : Tile_CheckedOp<"ring"> {
   let summary = "Sets up a ring at a byte offset in shared memory";
   let description = [{
     One warp fills the slots and `readers` teams empty them. Each side counts steps from 0, and
-    step n uses slot `n % slots`. The block must pass a `tile.barrier` before it uses the ring.
+    step n uses slot `n % slots`. The block must pass a `tile.barrier` before it uses the ring, or
+    a `tile.cluster_barrier` if the ring spans the cluster.
   }];
   let arguments = (ins I32Attr:$offset, I32Attr:$readers);
   let results = (outs Tile_Ring:$result);
@@ -40,17 +41,13 @@ def Tile_ReleaseOp : Tile_Op<"release"> {
 
 def Tile_BarrierOp : Tile_CheckedOp<"barrier"> {
   let summary = "Waits at a named barrier for `threads` threads, or only arrives there";
+  let description = [{ A barrier for 32 threads is this warp's own, and ignores `id`. }];
   let arguments = (ins I32:$id, I32Attr:$threads, UnitAttr:$arriveOnly);
 }
 
-def Tile_ScheduleBarrierOp : Tile_Op<"schedule_barrier"> {
-  let summary = "Keeps ptxas from moving later instructions above this point";
-  let description = [{
-    ptxas 13.0 moves a wgmma wait to the top of its basic block, above the work that should overlap
-    the product. This ends the block with a branch on `never`, which must be false in a way that
-    ptxas cannot see.
-  }];
-  let arguments = (ins I1:$never);
+def Tile_ClusterBarrierOp : Tile_Op<"cluster_barrier"> {
+  let summary = "Waits for every thread of the cluster";
+  let assemblyFormat = "attr-dict";
 }
 
 #endif

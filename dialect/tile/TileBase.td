@@ -90,8 +90,12 @@ def Tile_Shared : Tile_Type<"Shared", "shared"> {
 
 def Tile_Ring : Tile_Type<"Ring", "ring"> {
   let summary = "the barriers of a ring of slots, with `words` message words for each slot";
-  let parameters = (ins "int":$slots, "int":$words);
-  let assemblyFormat = "`<` $slots `,` $words `>`";
+  let description = [{
+    With several `blocks`, each block of the cluster has the ring, and all hold the same data. Each
+    copies a part of a slot to all, so a slot is free once the readers in all have released it.
+  }];
+  let parameters = (ins "int":$slots, "int":$words, DefaultValuedParameter<"int", "1">:$blocks);
+  let assemblyFormat = "`<` $slots `,` $words (`blocks` $blocks^)? `>`";
   let extraClassDeclaration = [{
     /// Two barriers, then the message, padded for 16-byte accesses.
     int slotBytes() const { return 16 + (getWords() + 3) / 4 * 16; }

@@ -154,6 +154,26 @@ LogicalResult AnyOp::verify() {
                  "needs one warp's tile of i1");
 }
 
+LogicalResult SpreadOp::verify() {
+  const RegsType input = getInput().getType();
+  const RegsType result = getType();
+  return require(*this,
+                 input.getThreads() == warpSize && input.getLanes() == warpSize &&
+                     input.getRun() == 1 && input.getRows() == 1 && result.getRows() == 1 &&
+                     result.getThreads() == warpSize && result.columnStep() <= warpSize &&
+                     result.getColumns() <= input.getColumns() &&
+                     result.getElement() == input.getElement() && !isPacked(input.getElement()),
+                 "takes a row with a column for each lane to another row of that warp");
+}
+
+LogicalResult ElementOp::verify() {
+  const RegsType input = getInput().getType();
+  return require(*this,
+                 input.rowsPerThread() * input.columnsPerThread() == 1 &&
+                     input.getElement() == getType(),
+                 "needs a tile with one element in each thread");
+}
+
 LogicalResult ConvertOp::verify() {
   const Type from = getInput().getType().getElement();
   const Type to = getType().getElement();
@@ -244,6 +264,10 @@ LogicalResult CopyBoxOp::verify() {
 LogicalResult RingOp::verify() {
   if (getType().getSlots() < 1 || getType().getWords() < 0 || getReaders() < 1)
     return emitOpError("needs a slot and a reader");
+  auto kernel = (*this)->getParentOfType<KernelOp>();
+  const int blocks = getType().getBlocks();
+  if (blocks != 1 && (!kernel || std::cmp_not_equal(blocks, kernel.getClusterSize())))
+    return emitOpError("spans one block, or the kernel's whole cluster");
   return verifyPlacement(*this, getOffset(), getType().bytes(), 16);
 }
 

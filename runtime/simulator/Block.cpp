@@ -1,9 +1,9 @@
 #include "runtime/simulator/Block.h"
 
 #include "runtime/Fail.h"
+#include "runtime/simulator/Cluster.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace treadle::sim {
 namespace {
@@ -24,25 +24,6 @@ uint32_t Random::below(uint32_t bound) {
   return static_cast<uint32_t>(((z ^ (z >> 31)) >> 32) * bound >> 32);
 }
 
-void Grid::run(uint32_t residentBlocks) {
-  std::vector<std::unique_ptr<Block>> resident;
-  uint32_t next = 0;
-  while (next < std::min(blocks, residentBlocks))
-    resident.emplace_back(std::make_unique<Block>(*this))->start(next++);
-  while (!resident.empty()) {
-    const auto block = resident.begin() + random.below(resident.size());
-    bool running = true;
-    for (uint32_t turns = 1 + random.below(64); running && turns > 0; --turns)
-      running = (*block)->step();
-    if (running)
-      continue;
-    if (next < blocks)
-      (*block)->start(next++);
-    else
-      resident.erase(block);
-  }
-}
-
 int Grid::registersAtEntry() const {
   constexpr int registersPerSm = 65536;
   const int bound =
@@ -51,13 +32,14 @@ int Grid::registersAtEntry() const {
   return std::min(fitting, kernel.maxRegisters > 0 ? kernel.maxRegisters : 256);
 }
 
-Block::Block(Grid &grid) : grid_(grid) {
+Block::Block(Grid &grid, Cluster &cluster) : grid_(grid), cluster_(cluster) {
   for (int index = 0; index * warpSize < static_cast<int>(grid.threads); ++index)
     warps_.emplace_back(*this, index);
 }
 
 void Block::start(uint32_t index) {
   index_ = index;
+  firstAgent_ = static_cast<Agent>(index % grid_.clusterSize * agentsPerBlock);
   liveWarps_ = warps_.size();
   turns_ = 0;
   idleWork_ = 0;
@@ -88,16 +70,15 @@ bool Block::step() {
     idleWork_ = 0;
   if (liveWarps_ == 0) {
     finish();
-    return false;
-  }
-  if (progressed)
     return true;
-  if (!completions_.empty())
-    complete(grid_.random.below(completions_.size()));
-  else if (std::ranges::none_of(warps_, &Warp::abandonJoins))
-    reportDeadlock();
+  }
+  if (progressed || completions_.empty())
+    return progressed;
+  complete(grid_.random.below(completions_.size()));
   return true;
 }
+
+bool Block::abandonJoins() { return std::ranges::any_of(warps_, &Warp::abandonJoins); }
 
 bool Block::runSomeWarp() {
   const uint32_t count = warps_.size();
@@ -116,6 +97,7 @@ void Block::warpExited() {
   --liveWarps_;
   for (NamedBarrier &barrier : namedBarriers_)
     barrier.completeIfFull(*this);
+  cluster_.completeBarrierIfFull();
 }
 
 void Block::charge(const Warp &warp, uint64_t work) {
@@ -165,10 +147,10 @@ void Block::initMbarrier(const Warp &warp, int lane, uint32_t address, uint32_t 
   const auto known = mbarriers_.find(address);
   if (known == mbarriers_.end()) {
     const size_t agent = firstMbarrierAgent + mbarriers_.size();
-    if (agent > std::numeric_limits<Agent>::max())
+    if (agent >= agentsPerBlock)
       warp.fault(lane, "the simulator follows at most {} mbarriers in a block", mbarriers_.size());
     accessShared(warp, lane, address, mbarrierBytes, AccessKind::Mbarrier);
-    mbarriers_.emplace(address, MbarrierSlot{{warp, static_cast<Agent>(agent), count, 1}, true});
+    mbarriers_.emplace(address, MbarrierSlot{{warp, this->agent(agent), count, 1}, true});
     return;
   }
   MbarrierSlot &slot = known->second;

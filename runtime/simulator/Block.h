@@ -23,6 +23,7 @@ struct Grid {
   const Program &program;
   const Kernel &kernel;
   uint32_t blocks;
+  uint32_t clusterSize;
   uint32_t threads;
   uint32_t sharedBytes;
   std::span<const std::byte> parameters;
@@ -46,21 +47,29 @@ struct Completion {
   uint64_t due = 0;
 };
 
+class Cluster;
+
 class Block {
 public:
-  explicit Block(Grid &grid);
+  Block(Grid &grid, Cluster &cluster);
   Block(const Block &) = delete;
   Block &operator=(const Block &) = delete;
 
   Grid &grid() const { return grid_; }
+  Cluster &cluster() const { return cluster_; }
   uint32_t index() const { return index_; }
+  /// The cluster's number for one of this block's agents.
+  Agent agent(size_t own) const { return static_cast<Agent>(firstAgent_ + own); }
   size_t warpCount() const { return warps_.size(); }
   Warp &warp(int index) { return warps_[index]; }
   uint32_t liveWarps() const { return liveWarps_; }
 
   void start(uint32_t index);
-  /// Gives one warp a turn. False once the block has ended.
+  /// Gives one warp a turn. False if all have to wait.
   bool step();
+  /// Lets lanes go on that wait only to reconverge. False if there are none.
+  bool abandonJoins();
+  [[noreturn]] void reportDeadlock() const;
 
   /// Stalled lanes try again whenever the count of events has changed.
   uint64_t events() const { return events_; }
@@ -104,14 +113,14 @@ private:
 
   [[noreturn]] void refuseShared(const Warp &warp, int lane, uint32_t address, uint32_t bytes,
                                  uint32_t alignment) const;
-
-  [[noreturn]] void reportDeadlock() const;
   bool runSomeWarp();
   void complete(size_t index);
   void finish();
 
   Grid &grid_;
+  Cluster &cluster_;
   uint32_t index_ = 0;
+  Agent firstAgent_ = 0;
   std::vector<Warp> warps_;
   uint32_t liveWarps_ = 0;
   /// The warp that runs whenever it can, or only when no other can, to stretch the gaps.

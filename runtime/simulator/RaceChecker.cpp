@@ -146,7 +146,7 @@ Conflict RaceChecker::describe(uint32_t address, const Record &earlier, const Ac
   const bool byGroup = earlier.kind == MatrixRead;
   const std::string other =
       fmt::format("{} by {} {}", nameOf(earlier.kind), byGroup ? "warpgroup" : "warp",
-                  earlier.agent - (byGroup ? firstWarpgroupAgent : 0));
+                  earlier.agent % agentsPerBlock - (byGroup ? firstWarpgroupAgent : 0));
   const Moment end = endOf(earlier);
   if (history.seen.covers(end))
     return {fmt::format("missing proxy fence: no fence.proxy.async lies between the {} and this {} "

@@ -13,6 +13,8 @@ namespace treadle::sim {
 using Agent = uint8_t;
 constexpr Agent firstWarpgroupAgent = 32;
 constexpr Agent firstMbarrierAgent = 40;
+/// The agents of a cluster's second block follow those of its first.
+constexpr Agent agentsPerBlock = 128;
 
 struct Moment {
   Agent agent = 0;

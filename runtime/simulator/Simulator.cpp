@@ -2,7 +2,7 @@
 
 #include "runtime/Fail.h"
 #include "runtime/plan/Plan.h"
-#include "runtime/simulator/Block.h"
+#include "runtime/simulator/Cluster.h"
 #include "runtime/simulator/TensorMap.h"
 
 #include <algorithm>
@@ -77,9 +77,18 @@ public:
     if (call.parameters.size() < kernel.parameterBytes)
       fail(ErrorKind::Device, "kernel {} takes {} bytes of parameters, but was given {}",
            kernel.name, kernel.parameterBytes, call.parameters.size());
-    sim::Grid grid{
-        program_,          kernel,          call.blocks,        entry.threads,
-        entry.sharedBytes, call.parameters, options_.idleLimit, sim::Random(options_.seed)};
+    if (call.blocks % entry.clusterSize != 0)
+      fail(ErrorKind::Device, "the {} blocks of kernel {} do not make whole clusters of {}",
+           call.blocks, kernel.name, entry.clusterSize);
+    sim::Grid grid{program_,
+                   kernel,
+                   call.blocks,
+                   entry.clusterSize,
+                   entry.threads,
+                   entry.sharedBytes,
+                   call.parameters,
+                   options_.idleLimit,
+                   sim::Random(options_.seed)};
     for (const MemoryRange &range : call.memory)
       grid.memory.add(range);
     heap_->addTo(grid.memory);
@@ -92,6 +101,7 @@ public:
 private:
   struct Entry {
     const Kernel *kernel;
+    uint32_t clusterSize;
     uint32_t threads;
     uint32_t sharedBytes;
   };
@@ -100,9 +110,11 @@ private:
     const auto kernel = std::ranges::find(program_.kernels, launch.entry, &Kernel::name);
     if (kernel == program_.kernels.end())
       fail(ErrorKind::Device, "the PTX has no kernel named {}", launch.entry);
-    if (launch.clusterSize != 1)
-      fail(ErrorKind::Unsupported, "the simulator cannot run clusters, which kernel {} uses",
-           launch.entry);
+    const auto clusterSize = static_cast<uint32_t>(launch.clusterSize);
+    if (clusterSize < 1 || clusterSize > sim::Cluster::mostBlocks)
+      fail(ErrorKind::Unsupported,
+           "the simulator runs clusters of up to {} blocks, but kernel {} has {}",
+           sim::Cluster::mostBlocks, launch.entry, launch.clusterSize);
     const int most = std::min(kernel->maxThreads > 0 ? kernel->maxThreads : 1024, 1024);
     if (launch.threads < 1 || launch.threads > most ||
         (kernel->requiredThreads != 0 && launch.threads != kernel->requiredThreads))
@@ -112,7 +124,7 @@ private:
     if (launch.sharedBytes < 0 || launch.sharedBytes > available)
       fail(ErrorKind::Device, "kernel {} needs {} bytes of shared memory, but sm_{} has {}",
            launch.entry, launch.sharedBytes, options_.capability, available);
-    return {&*kernel, static_cast<uint32_t>(launch.threads),
+    return {&*kernel, clusterSize, static_cast<uint32_t>(launch.threads),
             static_cast<uint32_t>(launch.sharedBytes)};
   }
 

@@ -36,7 +36,9 @@ void Warp::start() {
   paths_.assign(1, {.lanes = live_});
   joins_.clear();
   history = {};
-  history.seen.advance({static_cast<Agent>(index_), 1});
+  agent_ = block_.agent(index_);
+  history.seen.advance({agent_, 1});
+  clusterArrivals = 0;
   copies = {};
   matrices = {};
   meeting = Meeting::None;

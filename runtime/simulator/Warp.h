@@ -112,7 +112,7 @@ public:
   void requireIdle(const Operand &operand) const;
   void noteWrite(const Operand &operand);
 
-  Moment now() const { return {static_cast<Agent>(index_), history.seen.at(index_)}; }
+  Moment now() const { return {agent_, history.seen.at(agent_)}; }
   /// Hands the warp's history to a barrier. What it does afterwards is not part of that.
   void release(History &into);
   void fenceProxy();
@@ -136,6 +136,8 @@ public:
   Mask carries = 0;
   /// The result of the bar.red that released the warp.
   uint32_t barrierVotes = 0;
+  /// How many phases of the cluster's barrier it has arrived at.
+  uint32_t clusterArrivals = 0;
   /// Per thread, as setmaxnreg leaves it.
   int registerAllowance = 0;
 
@@ -167,6 +169,7 @@ private:
 
   Block &block_;
   int index_;
+  Agent agent_ = 0;
   const Row *constants_ = nullptr;
   std::vector<Row> registers_;
   std::vector<std::byte> local_;

@@ -11,26 +11,46 @@ namespace {
 /// What starting and finishing a tile costs, in steps.
 constexpr int tileOverhead = 1;
 
+/// The blocks that any of a request's queries may see.
+BlockRange blocksOf(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
+                    int keys) {
+  // The line is the same for all heads, so a mask that depends on the KV head cannot shorten it.
+  const auto isKvHead = [](attn::CoordOp coord) {
+    return coord.getWhich() == attn::Coordinate::KHead;
+  };
+  if (llvm::any_of(problem.op.getBounds().getOps<attn::CoordOp>(), isKvHead))
+    return {b.i32(0), ceilDiv(request.kvLen, keys)};
+  const Bindings box =
+      boxOf(request, {b.i32(0), b.i32(problem.q.heads - 1)}, {b.i32(0), max(request.qLen - 1, 0)});
+  return visibleBlocks(b, problem, box, keys);
+}
+
 /// A request's part of the line. Heads that run side by side share a place in it.
 struct RequestWork {
   BlockRange blocks;
   Val tilesPerHead;
   Val tileCost;
 
-  RequestWork(KernelBuilder &b, const AttentionProblem &problem, const DecodeSchedule &schedule,
-              const Request &request) {
-    Bindings box = boxOf(request, {b.i32(0), b.i32(problem.q.heads - 1)},
-                         {b.i32(0), max(request.qLen - 1, 0)});
-    // The line is the same for all heads, so a mask that depends on the KV head cannot shorten it.
-    bool usesKvHead = false;
-    problem.op.getBounds().walk(
-        [&](attn::CoordOp coord) { usesKvHead |= coord.getWhich() == attn::Coordinate::KHead; });
-    blocks = usesKvHead ? BlockRange{b.i32(0), ceilDiv(request.kvLen, schedule.keys)}
-                        : visibleBlocks(b, problem, box, schedule.keys);
-    tilesPerHead = ceilDiv(toI64(request.qLen) * problem.groupSize(), schedule.rows);
-    tileCost = toI64(blocks.end - blocks.first + tileOverhead);
-  }
+  RequestWork(const Request &request, BlockRange blocks, int group, int rows)
+      : blocks(blocks), tilesPerHead(toI32(ceilDiv(toI64(request.qLen) * group, rows))),
+        tileCost(blocks.end - blocks.first + tileOverhead) {}
 };
+
+/// Lengths, pages and keys are read one after the other, and each would wait for DRAM.
+void prefetchIndices(KernelBuilder &b, const AttentionProblem &problem) {
+  constexpr int lineBytes = 128;
+  const auto prefetch = [&](const std::string &name, int rank, Val thread) {
+    Formula last = "0";
+    for (int axis = 0; axis < rank; ++axis)
+      last += fmt::format(" + ({0}.shape[{1}] - 1) * {0}.stride[{1}]", name, axis);
+    const Val offset = toI64(thread) * lineBytes;
+    const Val address = b.param64(name + ".address");
+    b.prefetch(address + offset, address != 0 && offset < b.param64(last));
+  };
+  prefetch("kv_lens", 1, b.threadId());
+  if (problem.k.isPaged())
+    prefetch("page_table", 2, b.threadId() * b.blockCount() + b.blockId());
+}
 
 } // namespace
 
@@ -49,11 +69,15 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
                               schedule.blocksPerSm, together));
   WarpAttention attention(b, problem, schedule);
   SplitMerge merger(b, problem, schedule);
-  WorkLine line(b, problem, b.i64Type(), [&](const Request &request) {
-    const RequestWork work(b, problem, schedule, request);
-    return select(request.qLen <= mostTokens,
-                  work.tilesPerHead * work.tileCost * (problem.k.heads / together), 0);
+  prefetchIndices(b, problem);
+  WorkLine line(b, problem, [&](const Request &request) {
+    const RequestWork work(request, blocksOf(b, problem, request, schedule.keys), group,
+                           schedule.rows);
+    const Val amount = toI64(work.tilesPerHead) * work.tileCost * (problem.k.heads / together);
+    return std::vector{select(request.qLen <= mostTokens, amount, 0), work.blocks.first,
+                       work.blocks.end};
   });
+  const TableRanges tables;
 
   const Val headLane = b.blockId() % together;
   const Val span = max(ceilDiv(line.total(), b.blockCount() / together), schedule.leastSpan);
@@ -66,28 +90,28 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
       {line.variables(), position}, [&] { return position < end; },
       [&] {
         const WorkLine::Place place = line.find(position);
-        const Request request = Request::load(b, problem, place.request);
-        const RequestWork work(b, problem, schedule, request);
+        const Request &request = place.request;
+        const RequestWork work(request, {place.details[0], place.details[1]}, group, schedule.rows);
         const Val number = place.offset / work.tileCost;
         const Val done = place.offset - number * work.tileCost;
         const Val tileStart = position - done;
         const Val tileEnd = tileStart + work.tileCost;
 
         b.when(!keepsTilesWhole || done == 0, [&] {
-          const Val headSet = number / work.tilesPerHead;
+          const Val headSet = toI32(number) / work.tilesPerHead;
           const Val firstRow = (number - headSet * work.tilesPerHead) * schedule.rows;
-          const QueryTile tile{request, (toI32(headSet) * together + headLane) * group,
+          const QueryTile tile{request, (headSet * together + headLane) * group,
                                toI32(firstRow / group), toI32(firstRow % group), group};
           const auto blockAt = [&](Val point) {
             return work.blocks.first + toI32(max(point - tileStart - tileOverhead, 0));
           };
           const Val stop = select(keepsTilesWhole, tileEnd, min(tileEnd, end));
           KeyBlockWalk walk(b, problem, tile.box(problem, schedule.rows), schedule.keys,
-                            {blockAt(position), blockAt(stop)});
+                            {blockAt(position), blockAt(stop)}, tables);
           const Val firstSpan = toI32(tileStart / span);
           const Val spans = select(keepsTilesWhole, 1, toI32((tileEnd - 1) / span) - firstSpan + 1);
           merger.finish(tile, attention, attention.attend(tile, walk),
-                        {firstSpan * together + headLane, spans, together});
+                        {firstSpan * together + headLane, spans, b.i32(together)});
         });
         position = tileEnd;
       });

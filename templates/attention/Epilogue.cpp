@@ -10,8 +10,7 @@ void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryT
   Partial total{b.f32(1), whole.top, whole.sum};
   if (const Expression sink(b, problem.op.getSink()); !sink.empty()) {
     const Val logit = sink.evaluate(rows.bindings);
-    total =
-        merge(b, {total, {0.0, logit, toF32(logit != -std::numeric_limits<double>::infinity())}});
+    total = merge({total, {0.0, logit, toF32(logit != -std::numeric_limits<double>::infinity())}});
   }
   const Val factor = b.map([&] { return select(total.sum == 0, 0, total.values / total.sum); });
 

@@ -8,7 +8,8 @@ constexpr int warpRows = 16;
 constexpr int warpsPerGroup = tile::warpgroupSize / tile::warpSize;
 
 /// The product with V trails the product with K by one block, so that both run on the tensor cores
-/// while other warpgroups do their softmax, and this one's softmax overlaps its own product with V.
+/// while other warpgroups do their softmax. ptxas moves the wait for V's product above the
+/// exponentials, to mix them with the conversions; keeping it below them measured 2% slower.
 class Consumer {
 public:
   Consumer(const HopperPipeline &pipeline, Val warp)
@@ -125,8 +126,6 @@ private:
   }
 
   void finishValues(Val pending) {
-    if (schedule_.overlapSoftmax)
-      b_.scheduleBarrier(!block_.exists());
     values_ = b_.mmaWait(pending);
     b_.release(p_.values, step_ - 1, tile::warpgroupSize);
   }

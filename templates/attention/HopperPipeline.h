@@ -27,7 +27,7 @@ struct HopperPipeline {
 };
 
 /// Takes tiles, loads their Q, and tells the K and V warps which blocks to load.
-void emitScheduler(const HopperPipeline &pipeline, int skipTokens);
+void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, int skipTokens);
 void emitKeyLoader(const HopperPipeline &pipeline);
 void emitValueLoader(const HopperPipeline &pipeline);
 /// One warpgroup's 64 rows of every tile. `warp` counts from the first consumer's.

@@ -21,8 +21,8 @@ HopperPipeline::HopperPipeline(KernelBuilder &b, const AttentionProblem &problem
       k(b.alloc(problem.operandType, schedule.keys, problem.k.paddedDim(), schedule.stages)),
       v(b.alloc(problem.operandType, schedule.keys, problem.v.paddedDim(), schedule.stages)),
       queries(b.ring(schedule.queryBuffers, tileWords, schedule.consumers())),
-      keys(b.ring(schedule.stages, 1, schedule.consumers())),
-      values(b.ring(schedule.stages, 0, schedule.consumers())),
+      keys(b.ring(schedule.stages, 1, schedule.consumers(), schedule.cluster)),
+      values(b.ring(schedule.stages, 0, schedule.consumers(), schedule.cluster)),
       blocks(b.ring(blockSlots, blockWords, 2)) {}
 
 std::vector<Val> HopperPipeline::messageOf(const QueryTile &tile) {
@@ -54,19 +54,23 @@ void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
                        const HopperSchedule &schedule, int skipTokens) {
   constexpr int producerWarps = tile::warpgroupSize / tile::warpSize;
   const int consumers = schedule.consumers();
-  KernelBuilder b(
-      module, problem.op.getName().str() + "_prefill", (1 + consumers) * tile::warpgroupSize, 1,
-      fmt::format("min($sms, {})", PrefillTiles::mostTiles(problem, schedule.rows, schedule)));
-  b.kernel().setCounterBytes("4");
+  const TableRanges tables(module, problem.op);
+  KernelBuilder b(module, problem.op.getName().str() + "_prefill",
+                  (1 + consumers) * tile::warpgroupSize, 1,
+                  fmt::format("min(max($sms / {0}, 1), {1}) * {0}", schedule.cluster,
+                              PrefillTiles::mostTiles(problem, schedule.clusterRows(), schedule)));
+  b.kernel().setClusterSize(schedule.cluster);
+  if (schedule.cluster == 1)
+    b.kernel().setCounterBytes("4");
   const HopperPipeline pipeline(b, problem, schedule);
-  b.syncBlock();
+  b.syncCluster();
 
   const Val warp = b.warp();
   b.when(
       warp < producerWarps,
       [&] {
         b.setRegisters(consumers == 2 ? 40 : 32);
-        b.when(warp == 0, [&] { emitScheduler(pipeline, skipTokens); });
+        b.when(warp == 0, [&] { emitScheduler(pipeline, tables, skipTokens); });
         b.when(warp == 1, [&] { emitKeyLoader(pipeline); });
         b.when(warp == 2, [&] { emitValueLoader(pipeline); });
       },

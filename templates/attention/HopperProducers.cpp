@@ -47,8 +47,11 @@ void emitLoader(const HopperPipeline &pipeline, const HeadsTensor &tensor, Val b
                 bool forwardsBlock) {
   KernelBuilder &b = pipeline.b;
   const AttentionProblem &problem = pipeline.problem;
-  const int keys = pipeline.schedule.keys;
-  const int rows = boxRows(problem, keys);
+  const HopperSchedule &schedule = pipeline.schedule;
+  const int ownKeys = schedule.keys / schedule.cluster;
+  const Val firstOwn = b.blockId() % schedule.cluster * ownKeys;
+  const int rows = boxRows(problem, schedule);
+  const int boxes = ownKeys / rows;
   const Val map = b.tensorMap(keyMap(tensor, rows));
 
   Val step = b.i32(0);
@@ -56,30 +59,36 @@ void emitLoader(const HopperPipeline &pipeline, const HeadsTensor &tensor, Val b
     const BlockMessage message = BlockMessage::of(b.wait(pipeline.blocks, step));
     b.release(pipeline.blocks, step, tile::warpSize);
     b.when(message.block.exists(), [&] {
-      const Val firstKey = message.block.index() * keys;
+      const Val firstKey = message.block.index() * schedule.keys + firstOwn;
       // Each lane looks up the page of one box, while the slot is still in use.
-      const Val outer =
-          outerIndexOfKey(b, problem, message.request, firstKey + b.lane() % (keys / rows) * rows);
+      const PageLookup lookup(b, problem, message.request, firstKey + b.lane() % boxes * rows);
       b.acquire(ring, step);
       b.commit(ring, step, buffer.shared().bytes(),
                llvm::ArrayRef(message.block.word).take_front(forwardsBlock ? 1 : 0));
-      const Val slot = b.slot(buffer, step % pipeline.schedule.stages);
-      for (int box = 0; box < keys / rows; ++box) {
+      const Val outer = lookup.outer();
+      const Val slot = b.slot(buffer, step % schedule.stages);
+      for (int box = 0; box < boxes; ++box) {
         const Val key = firstKey + box * rows;
         const Val live = clamp(message.kvLen - key, 0, rows);
         const Val row = tensor.isPaged() ? key % problem.pageSize : message.kvStart + key;
         b.copyBox(map, {rows - live, row + live, message.kvHead, b.shuffle(outer, box)},
-                  b.viewRows(slot, box * rows, rows), ring, step, false);
+                  b.viewRows(slot, firstOwn + box * rows, rows), ring, step, false);
       }
     });
     step = step + 1;
     return message.block.exists();
   });
+  // The block must outlast the other blocks' releases, which land in its shared memory.
+  if (schedule.cluster > 1)
+    for (int slot = 0; slot < schedule.stages; ++slot)
+      b.acquire(ring, step + (slot - 1));
 }
 
 } // namespace
 
-int boxRows(const AttentionProblem &problem, int keys) { return std::gcd(problem.pageSize, keys); }
+int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule) {
+  return std::gcd(problem.pageSize, schedule.keys / schedule.cluster);
+}
 
 void emitKeyLoader(const HopperPipeline &pipeline) {
   emitLoader(pipeline, pipeline.problem.k, pipeline.k, pipeline.keys, true);
@@ -89,13 +98,13 @@ void emitValueLoader(const HopperPipeline &pipeline) {
   emitLoader(pipeline, pipeline.problem.v, pipeline.v, pipeline.values, false);
 }
 
-void emitScheduler(const HopperPipeline &pipeline, int skipTokens) {
+void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, int skipTokens) {
   KernelBuilder &b = pipeline.b;
   const AttentionProblem &problem = pipeline.problem;
   const HopperSchedule &schedule = pipeline.schedule;
   const Val map = b.tensorMap(queryMap(problem.q, schedule));
-  PrefillTiles tiles(b, problem, schedule.rows, schedule, skipTokens);
-  Val number = b.blockId();
+  PrefillTiles tiles(b, problem, schedule.clusterRows(), schedule, skipTokens);
+  Val number = b.blockId() / schedule.cluster;
   Val tileStep = b.i32(0);
   Val blockStep = b.i32(0);
 
@@ -117,9 +126,12 @@ void emitScheduler(const HopperPipeline &pipeline, int skipTokens) {
   b.loop(
       {tiles.variables(), number, tileStep, blockStep}, [&] { return number < tiles.count(); },
       [&] {
-        const QueryTile tile = tiles.at(number);
-        KeyBlockWalk walk =
-            KeyBlockWalk::whole(b, problem, tile.box(problem, schedule.rows), schedule.keys);
+        // The blocks of a cluster walk the keys of all their rows, so that they stay in step.
+        QueryTile tile = tiles.at(number);
+        KeyBlockWalk walk = KeyBlockWalk::whole(
+            b, problem, tile.box(problem, schedule.clusterRows()), schedule.keys, tables);
+        tile.firstToken =
+            tile.firstToken + b.blockId() % schedule.cluster * (schedule.rows / schedule.pack);
         // A block is posted once the next is known, so that the last can be marked.
         KeyBlock held{b.i32(-1)};
         Val posted = b.i32(0);
@@ -140,8 +152,11 @@ void emitScheduler(const HopperPipeline &pipeline, int skipTokens) {
           return !isLast;
         });
         tileStep = tileStep + 1;
-        // Every tile counts once, which brings the counter back to 0.
-        number = b.blockCount() + b.count(b.param64("$counters"), tiles.count(), false);
+        // Every tile counts once, which brings the counter back to 0. A cluster's blocks have to
+        // agree on the next tile, so they take a fixed stride.
+        number = schedule.cluster > 1
+                     ? number + b.blockCount() / schedule.cluster
+                     : b.blockCount() + b.count(b.param64("$counters"), tiles.count(), false);
       });
 
   post({{-1}, 0, 0, 0, 0});

@@ -54,19 +54,19 @@ BlockRange visibleBlocks(KernelBuilder &b, const AttentionProblem &problem, cons
 }
 
 KeyBlockWalk::KeyBlockWalk(KernelBuilder &b, const AttentionProblem &problem, Bindings box,
-                           int keysPerBlock, BlockRange range)
+                           int keysPerBlock, BlockRange range, const TableRanges &tables)
     : b_(b), box_(std::move(box)), bounds_(b, problem.op.getBounds()), keysPerBlock_(keysPerBlock),
       first_(range.first), base_(range.end), visible_(b.i32(0)), masked_(b.i32(0)) {
-  box_.scanTables = true;
+  box_.tableRanges = &tables;
 }
 
 KeyBlockWalk KeyBlockWalk::whole(KernelBuilder &b, const AttentionProblem &problem,
-                                 const Bindings &box, int keysPerBlock) {
+                                 const Bindings &box, int keysPerBlock, const TableRanges &tables) {
   constexpr int blocksWorthBisecting = 4 * warpSize;
   BlockRange range = allBlocks(b, box, keysPerBlock);
   b.when(range.end > blocksWorthBisecting, {range.first, range.end},
          [&] { range = visibleBlocks(b, problem, box, keysPerBlock); });
-  return {b, problem, box, keysPerBlock, range};
+  return {b, problem, box, keysPerBlock, range, tables};
 }
 
 KeyBlock KeyBlockWalk::next() {

@@ -1,6 +1,7 @@
 // Which blocks of keys a box of queries has to visit, from the spec's `bounds` region.
 #pragma once
 
+#include "templates/TableRanges.h"
 #include "templates/attention/QueryTile.h"
 
 namespace treadle {
@@ -33,10 +34,10 @@ BlockRange visibleBlocks(KernelBuilder &b, const AttentionProblem &problem, cons
 class KeyBlockWalk {
 public:
   KeyBlockWalk(KernelBuilder &b, const AttentionProblem &problem, Bindings box, int keysPerBlock,
-               BlockRange range);
+               BlockRange range, const TableRanges &tables);
   /// Over all of the request's keys.
   static KeyBlockWalk whole(KernelBuilder &b, const AttentionProblem &problem, const Bindings &box,
-                            int keysPerBlock);
+                            int keysPerBlock, const TableRanges &tables);
 
   KeyBlock next();
   Variables variables() { return {base_, visible_, masked_}; }

@@ -14,6 +14,7 @@ void emitPortablePrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   Formula blocks = PrefillTiles::mostTiles(problem, schedule.rows, schedule);
   if (problem.q.isRagged())
     blocks = fmt::format("min({}, 64 * $sms)", blocks);
+  const TableRanges tables(module, problem.op);
   KernelBuilder b(module, problem.op.getName().str() + "_prefill",
                   schedule.warps() * tile::warpSize, schedule.blocksPerSm, blocks);
   WarpAttention attention(b, problem, schedule);
@@ -22,7 +23,7 @@ void emitPortablePrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   const auto work = [&](Val number) {
     const QueryTile tile = tiles.at(number);
     KeyBlockWalk walk =
-        KeyBlockWalk::whole(b, problem, tile.box(problem, schedule.rows), schedule.keys);
+        KeyBlockWalk::whole(b, problem, tile.box(problem, schedule.rows), schedule.keys, tables);
     const Partial whole = attention.attend(tile, walk);
     writeResult(b, problem, tile, attention.rowsOf(tile), whole);
   };

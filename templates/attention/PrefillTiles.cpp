@@ -12,13 +12,10 @@ PrefillTiles::PrefillTiles(KernelBuilder &b, const AttentionProblem &problem, in
     return;
   }
   const int packs = problem.q.heads / order.pack;
-  count_ = line_
-               .emplace(b, problem, b.i32Type(),
-                        [=, tokens = tokens_](const Request &request) {
-                          return select(request.qLen > skipTokens,
-                                        ceilDiv(request.qLen, tokens) * packs, 0);
-                        })
-               .total();
+  line_.emplace(b, problem, [=, tokens = tokens_](const Request &request) {
+    return std::vector{select(request.qLen > skipTokens, ceilDiv(request.qLen, tokens) * packs, 0)};
+  });
+  count_ = line_->total();
 }
 
 Formula PrefillTiles::mostTiles(const AttentionProblem &problem, int rows, const TileOrder &order) {
@@ -44,7 +41,7 @@ QueryTile PrefillTiles::at(Val number) {
   Val sectionColumns;
   if (line_) {
     const WorkLine::Place place = line_->find(number);
-    request = Request::load(b_, problem_, place.request);
+    request = place.request;
     number = place.offset;
     columns = b_.i32(packs);
     height = ceilDiv(request.qLen, tokens_);
@@ -69,7 +66,10 @@ QueryTile PrefillTiles::at(Val number) {
   const Val column = firstColumn + offset - fromLast * width;
   if (!line_)
     request = Request::load(b_, problem_, column / packs);
-  return {request, column % packs * order_.pack, (height - 1 - fromLast) * tokens_, b_.i32(0),
+  // Tiles that cannot line up with blocks of keys line up with the request's end instead. The one
+  // that is cut short is then the first, which under a causal mask is the cheapest.
+  const Val end = llvm::isPowerOf2_32(tokens_) ? height * tokens_ : request.qLen;
+  return {request, column % packs * order_.pack, end - (fromLast + 1) * tokens_, b_.i32(0),
           order_.pack};
 }
 

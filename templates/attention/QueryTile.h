@@ -18,6 +18,7 @@ struct QueryRows {
 struct QueryTile {
   Request request;
   Val firstHead;
+  /// May be negative: such rows, like those past the end, are not valid.
   Val firstToken;
   /// Of the tile's first row among the first token's. Not 0 only if `pack` does not divide a tile.
   Val firstSlot;

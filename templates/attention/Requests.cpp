@@ -47,47 +47,60 @@ Request Request::load(KernelBuilder &b, const AttentionProblem &problem, Val ind
   return {index, qStart, qLen, kvStart, kvLen};
 }
 
-Val outerIndexOfKey(KernelBuilder &b, const AttentionProblem &problem, Val request, Val key) {
-  if (!problem.k.isPaged())
-    return problem.k.isRagged() ? b.i32(0) : request;
-  return b.map([&] {
-    const Val page = Table::ofIndices(b, "page_table").read({request, key / problem.pageSize});
-    return clamp(page, 0, b.param32("k.shape[0] - 1"));
+PageLookup::PageLookup(KernelBuilder &b, const AttentionProblem &problem, Val request, Val key)
+    : b_(&b), unpaged_(problem.k.isRagged() ? b.i32(0) : request) {
+  if (problem.k.isPaged())
+    fetched_ = Table::ofIndices(b, "page_table").fetchIndex({request, key / problem.pageSize});
+}
+
+Val PageLookup::outer() const {
+  if (fetched_.empty())
+    return unpaged_;
+  const Val page = Table::ofIndices(*b_, "page_table").indexOf(fetched_);
+  return clamp(page, 0, b_->param32("k.shape[0] - 1"));
+}
+
+WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure)
+    : b_(b), problem_(problem), measure_(std::move(measure)), firstRequest_(b.i32(0)),
+      lanes_(measureFrom(firstRequest_)), end_(runningSum(b, lanes_.front())),
+      total_(b.shuffle(end_, warpSize - 1)) {
+  const Val batch = b.param32(problem.batch());
+  b.when(batch > warpSize, total_, [&] {
+    Val rest = b.materialize(0, total_.type());
+    b.forRange(warpSize, batch, warpSize, rest,
+               [&](Val first) { rest = rest + measureFrom(first).front(); });
+    total_ = total_ + b.overLanes(rest, tile::operator+);
   });
 }
 
-WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, mlir::Type type,
-                   std::function<Val(const Request &)> amount)
-    : b_(b), problem_(problem), amount_(std::move(amount)), total_(b.materialize(0, type)),
-      firstRequest_(b.i32(0)), workBefore_(total_) {
-  b.forRange(0, b.param32(problem.batch()), warpSize, total_,
-             [&](Val first) { total_ = total_ + amountsFrom(first); });
-  total_ = b.shuffle(runningSum(b, total_), warpSize - 1);
-}
-
-Val WorkLine::amountsFrom(Val firstRequest) {
+/// What `measure_` gives, then the request's four extents.
+std::vector<Val> WorkLine::measureFrom(Val firstRequest) {
   const Val index = firstRequest + b_.lane();
   const Val batch = b_.param32(problem_.batch());
-  return select(index < batch, amount_(Request::load(b_, problem_, min(index, batch - 1))), 0);
+  const Request request = Request::load(b_, problem_, min(index, batch - 1));
+  std::vector<Val> values = measure_(request);
+  values.front() = select(index < batch, values.front(), 0);
+  values.insert(values.end(), {request.qStart, request.qLen, request.kvStart, request.kvLen});
+  return values;
 }
 
 WorkLine::Place WorkLine::find(Val position) {
-  Val start = workBefore_;
-  Val end = workBefore_;
   b_.loop(
-      {variables(), start, end},
+      variables(), [&] { return b_.ballot(position < end_) == 0; },
       [&] {
-        const Val amount = amountsFrom(firstRequest_);
-        end = workBefore_ + runningSum(b_, amount);
-        start = end - amount;
-        return b_.ballot(position < end) == 0;
-      },
-      [&] {
-        workBefore_ = b_.shuffle(end, warpSize - 1);
         firstRequest_ = firstRequest_ + warpSize;
+        lanes_ = measureFrom(firstRequest_);
+        const Val before = b_.shuffle(end_, warpSize - 1);
+        end_ = before + runningSum(b_, lanes_.front());
       });
-  const Val lane = warpSize - leadingZeros(b_.ballot(end <= position));
-  return {firstRequest_ + lane, position - b_.shuffle(start, lane)};
+  const Val lane = warpSize - leadingZeros(b_.ballot(end_ <= position));
+  std::vector<Val> found;
+  for (const Val value : llvm::drop_begin(lanes_))
+    found.push_back(b_.shuffle(value, lane));
+  const auto extents = found.end() - 4;
+  return {{firstRequest_ + lane, extents[0], extents[1], extents[2], extents[3]},
+          position - b_.shuffle(end_ - lanes_.front(), lane),
+          {found.begin(), extents}};
 }
 
 } // namespace treadle

@@ -29,12 +29,13 @@ struct HopperSchedule : Tiling, TileOrder {
   bool queryInRegisters = false;
   /// Warpgroups take turns at the tensor cores.
   bool pingPong = true;
-  /// A warpgroup's exponentials overlap its own product with V.
-  bool overlapSoftmax = true;
   /// A tile's last product and its epilogue overlap the next tile's first step.
   bool overlapTiles = true;
+  /// Blocks that take neighbouring tiles in step, and each load a part of K and V for all.
+  int cluster = 1;
 
   int consumers() const { return rows / 64; }
+  int clusterRows() const { return rows * cluster; }
 };
 
 /// How the warps of a block share a step, in the templates that use mma.sync.
@@ -44,6 +45,8 @@ struct WarpTiling : Tiling {
   /// Warps that each accumulate some of V's channels, and repeat the scores.
   int valueWarps = 1;
   int blocksPerSm = 1;
+  /// K and V are the first to leave L2.
+  bool evictFirst = false;
 
   int warps() const { return rowWarps * keyWarps * valueWarps; }
 };
@@ -54,7 +57,7 @@ struct DecodeSchedule : WarpTiling {
   /// KV heads that neighbouring blocks read side by side, so that DRAM sees whole tokens.
   int headsTogether = 1;
   /// The fewest steps that are worth a split of their own.
-  int leastSpan = 2;
+  int leastSpan = 4;
 };
 
 /// At most one of the prefill templates, the decode template, or both.

@@ -33,16 +33,18 @@ Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
     return bindings.coordinates[attn::Coordinate::KPos] =
                b_.columnIndices(firstKey, dots.regs().getColumns(), fragment);
   };
-  bindKeys();
+  const auto evaluate = [&](Expression expression, auto finish) {
+    expression.readKeysOnce(bindings_, firstKey, dots.regs().getColumns());
+    bindKeys();
+    return b_.map([&] { return finish(expression.evaluate(bindings)); });
+  };
   bindings.subject = dots;
-  Val scores = b_.broadcast(score_.evaluate(bindings), dots.regs());
+  Val scores = b_.broadcast(evaluate(score_, std::identity()), dots.regs());
   b_.when(masked || anyNegated_, scores, [&] {
     b_.when(anyNegated_, scores,
             [&] { scores = b_.map([&] { return select(isNegated_, -scores, scores); }); });
-    if (!keep_.empty()) {
-      bindKeys();
-      scores = b_.map([&] { return select(keep_.evaluate(bindings), scores, hidden); });
-    }
+    if (!keep_.empty())
+      scores = evaluate(keep_, [&](Val keep) { return select(keep, scores, hidden); });
     const Val kvLen = bindings.coordinates.at(attn::Coordinate::KvLen);
     b_.when(firstKey + dots.regs().getColumns() > kvLen, scores, [&] {
       const Val keys = bindKeys();
@@ -52,14 +54,16 @@ Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
   return scores;
 }
 
-Partial merge(KernelBuilder &b, llvm::ArrayRef<Partial> parts) {
+Val weightOf(Val logit, Val top) {
+  return select(logit == top, 1, exp2((logit - top) * std::numbers::log2e));
+}
+
+Partial merge(llvm::ArrayRef<Partial> parts) {
   Partial all{0.0, parts.front().top, 0.0};
   for (const Partial &part : parts.drop_front())
     all.top = max(all.top, part.top);
   for (const Partial &part : parts) {
-    const Val weight = b.map([&] {
-      return select(part.top == all.top, 1, exp2((part.top - all.top) * std::numbers::log2e));
-    });
+    const Val weight = weightOf(part.top, all.top);
     all.values = fma(part.values, weight, all.values);
     all.sum = fma(part.sum, weight, all.sum);
   }

@@ -33,8 +33,11 @@ struct Partial {
   Variables variables() { return {values, top, sum}; }
 };
 
+/// exp(logit - top), which is 1 if both are -inf.
+Val weightOf(Val logit, Val top);
+
 /// Attention over the keys of all `parts`.
-Partial merge(KernelBuilder &b, llvm::ArrayRef<Partial> parts);
+Partial merge(llvm::ArrayRef<Partial> parts);
 
 /// The running state of an online softmax over the rows of a fragment.
 class Softmax {

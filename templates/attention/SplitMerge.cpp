@@ -42,13 +42,13 @@ SplitMerge::SplitMerge(KernelBuilder &b, const AttentionProblem &problem,
   b.kernel().setWorkspaceBytes(
       fmt::format("({}) * {}", blocks, 2 * schedule.rows * rowBytes(problem)));
   b.kernel().setCounterBytes(fmt::format("({}) * {}", blocks, 4 * schedule.warps()));
+  // The first arrival would otherwise wait for DRAM.
+  b.prefetch(b.param64("$counters") + b.blockId() * (4 * schedule.warps()), b.threadId() == 0);
 }
 
-void SplitMerge::forEachRow(const QueryTile &tile, llvm::function_ref<void(Val)> body) {
-  const Val tokens = min(tile.request.qLen - tile.firstToken, schedule_.rows + 1);
-  const Val rows = min(tokens * tile.pack - tile.firstSlot, schedule_.rows);
-  b_.forRange(b_.warp(), rows, schedule_.warps(), {}, body);
-}
+/// As many as registers allow, because each round waits for L2. An H100 splits each of 8 heads in
+/// 33, which is two rounds of 17.
+int SplitMerge::rowsPerRound() const { return 2176 / columns_; }
 
 Partial SplitMerge::mergeWarps(Val row) {
   std::vector<Partial> parts;
@@ -58,44 +58,53 @@ Partial SplitMerge::mergeWarps(Val row) {
     };
     parts.push_back({load(shares_.values), load(shares_.top), load(shares_.sum)});
   }
-  return merge(b_, parts);
+  return merge(parts);
 }
 
 /// A block has two places: for a tile that it starts and others go on with, and for one that it
 /// goes on with.
-std::array<GlobalRows, 3> SplitMerge::inWorkspace(Val block, Val row, const Splits &splits,
-                                                  Val valid) {
-  const Val place = 2 * block + toI32(block == splits.first);
-  const Val address =
-      b_.param64("$workspace") + toI64(place * schedule_.rows + row) * rowBytes(problem_);
+Val SplitMerge::rowAddress(Val block, Val row, Val starter) {
+  const Val place = 2 * block + toI32(block == starter);
+  return b_.param64("$workspace") + (place * schedule_.rows + row) * rowBytes(problem_);
+}
+
+Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
   const int bytes = valueBytes(problem_);
-  return {
-      {{address, valid, bytes / 4}, {address + bytes, valid, 1}, {address + bytes + 4, valid, 1}}};
-}
-
-Partial SplitMerge::mergeSplits(Val row, const Splits &splits) {
-  // As many as registers allow, because each round waits for L2.
-  const int perRound = 2048 / columns_;
   const tile::RegsType values = b_.regs(b_.f32Type(), 1, columns_, rowLayout);
-  const tile::RegsType single = values.withColumns(1, 1);
-  Partial all{b_.broadcast(0.0, values), b_.broadcast(noTop, single), b_.broadcast(0.0, single)};
-  b_.forRange(0, splits.count, perRound, all.variables(), [&](Val first) {
-    std::vector<Partial> parts{all};
-    for (int i = 0; i < perRound; ++i) {
-      const Val valid = first + i < splits.count;
-      const auto source =
-          inWorkspace(splits.first + (first + i) * splits.stride, row, splits, valid);
-      parts.push_back({b_.gather(source[0], values),
-                       select(valid, b_.gather(source[1], single), noTop),
-                       b_.gather(source[2], single)});
+  const tile::RegsType onePerLane =
+      b_.regs(b_.f32Type(), tile::warpSize, 1, {tile::warpSize, 1, 1});
+  Partial all{b_.broadcast(0.0, values), b_.f32(noTop), b_.f32(0)};
+  b_.forRange(0, group.count, rowsPerRound(), all.variables(), [&](Val first) {
+    const Val count = min(group.count - first, rowsPerRound());
+    // Each lane weighs one split.
+    const Val own = rowAddress(group.block(first + b_.lane()), row, starter);
+    const auto ownWord = [&](int offset) {
+      return b_.element(b_.gather({own + offset, b_.lane() < count, 1}, onePerLane));
+    };
+    const Val top = select(b_.lane() < count, ownWord(bytes), noTop);
+    const Val sum = ownWord(bytes + 4);
+    const Val second = rowAddress(group.block(first + 1), row, starter);
+    const Val stride = toI64(group.stride * (2 * schedule_.rows * rowBytes(problem_)));
+    std::vector<Val> rows;
+    for (int i = 0; i < rowsPerRound(); ++i) {
+      const Val address =
+          i == 0 ? rowAddress(group.block(first), row, starter) : second + (i - 1) * stride;
+      rows.push_back(b_.gather({address, i < count, bytes / 4}, values));
     }
-    all = merge(b_, parts);
+
+    const Val newTop = max(all.top, b_.overLanes(top, tile::max));
+    const Val earlier = weightOf(all.top, newTop);
+    const Val weight = weightOf(top, newTop);
+    all = {all.values * earlier, newTop,
+           fma(all.sum, earlier, b_.overLanes(sum * weight, tile::operator+))};
+    for (int i = 0; i < rowsPerRound(); ++i)
+      all.values = fma(rows[i], b_.shuffle(weight, i), all.values);
   });
-  return all;
+  const tile::RegsType single = values.withColumns(1, 1);
+  return {all.values, b_.broadcast(all.top, single), b_.broadcast(all.sum, single)};
 }
 
-void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
-                        const Splits &splits) {
+void SplitMerge::storeShare(const WarpAttention &attention, const Partial &share) {
   const tile::RegsType type = share.values.regs();
   const auto place = [&](Val buffer) {
     return b_.viewRows(buffer, attention.keyWarp() * schedule_.rows + attention.firstRow(),
@@ -108,27 +117,50 @@ void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, c
     b_.store(share.sum, place(shares_.sum));
   });
   b_.syncBlock();
+}
 
-  const Val isSplit = splits.count > 1;
-  Val isLast = b_.boolean(true);
-  b_.when(isSplit, isLast, [&] {
-    forEachRow(tile, [&](Val row) {
-      const Partial part = mergeWarps(row);
-      const auto target = inWorkspace(b_.blockId(), row, splits, b_.boolean(true));
-      b_.scatter(part.values, target[0]);
-      b_.scatter(part.top, target[1]);
-      b_.scatter(part.sum, target[2]);
+void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
+                        Splits splits) {
+  storeShare(attention, share);
+  const int groupSize = 2 * rowsPerRound();
+  const Val warp = b_.warp();
+  const Val tokens = min(tile.request.qLen - tile.firstToken, schedule_.rows + 1);
+  const Val rows = min(tokens * tile.pack - tile.firstSlot, schedule_.rows);
+
+  // At each level this warp makes the part with `index` among `splits` from the parts in `group`,
+  // or at first from shared memory.
+  Val index = (b_.blockId() - splits.first) / splits.stride;
+  Splits group{splits.first, b_.i32(0), splits.stride};
+  const auto makeRow = [&](Val row) {
+    const Val zero = b_.splat(0.0, 1, 1, rowLayout);
+    Partial part{b_.splat(0.0, 1, columns_, rowLayout), zero, zero};
+    b_.when(
+        group.count == 0, part.variables(), [&] { part = mergeWarps(row); },
+        [&] { part = mergeGroup(row, group, splits.first); });
+    b_.when(
+        splits.count == 1, [&] { writeResult(b_, problem_, tile, tile.rows(problem_, row), part); },
+        [&] {
+          const Val address = rowAddress(splits.block(index), row, splits.first);
+          const int bytes = valueBytes(problem_);
+          b_.scatter(part.values, {address, b_.boolean(true), bytes / 4});
+          b_.scatter(part.top, {address + bytes, b_.boolean(true), 1});
+          b_.scatter(part.sum, {address + bytes + 4, b_.boolean(true), 1});
+        });
+  };
+  b_.doWhile({index, splits.count, splits.stride, group.variables()}, [&] {
+    b_.forRange(warp, rows, schedule_.warps(), {}, makeRow);
+    const Val leader = index / groupSize * groupSize;
+    group = {splits.block(leader), min(splits.count - leader, groupSize), splits.stride};
+    Val goesOn = splits.count > 1;
+    b_.syncWarp();
+    b_.when(group.count > 1, goesOn, [&] {
+      // No other group, at any level, has this block as its second.
+      const Val counter = b_.param64("$counters") + 4 * (group.block(1) * schedule_.warps() + warp);
+      goesOn = b_.count(counter, group.count, true) == group.count - 1;
     });
-    const Val counter =
-        b_.param64("$counters") + 4 * (splits.first * schedule_.warps() + b_.warp());
-    isLast = b_.count(counter, splits.count, true) == splits.count - 1;
-  });
-  b_.when(isLast, [&] {
-    forEachRow(tile, [&](Val row) {
-      Partial whole = mergeWarps(row);
-      b_.when(isSplit, whole.variables(), [&] { whole = mergeSplits(row, splits); });
-      writeResult(b_, problem_, tile, tile.rows(problem_, row), whole);
-    });
+    index = index / groupSize;
+    splits = {splits.first, ceilDiv(splits.count, groupSize), splits.stride * groupSize};
+    return goesOn;
   });
   b_.syncBlock();
 }

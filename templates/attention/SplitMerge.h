@@ -5,15 +5,17 @@
 
 namespace treadle {
 
-/// The blocks that share one tile's keys: `count` of them, `first`, `first + stride`, ...
+/// Blocks that share one tile's keys: `count` of them, `first`, `first + stride`, ...
 struct Splits {
-  Val first;
-  Val count;
-  int stride;
+  Val first, count, stride;
+
+  Val block(Val index) const { return first + index * stride; }
+  Variables variables() { return {first, count, stride}; }
 };
 
-/// Each warp merges some of the tile's rows. Splits meet in the workspace, where the warp that
-/// arrives last merges them in a fixed order, so no block waits and the bits are always the same.
+/// Each warp merges some of the tile's rows. Splits meet in the workspace, a group at a time: the
+/// warp that arrives last merges the group in a fixed order and goes on to the next level. So no
+/// block waits, and the bits are always the same.
 class SplitMerge {
 public:
   /// Its shared memory overlays that of `WarpAttention`.
@@ -23,13 +25,15 @@ public:
 
   /// Writes the tile's result if this was its last part to finish.
   void finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
-              const Splits &splits);
+              Splits splits);
 
 private:
-  void forEachRow(const QueryTile &tile, llvm::function_ref<void(Val)> body);
+  void storeShare(const WarpAttention &attention, const Partial &share);
   Partial mergeWarps(Val row);
-  Partial mergeSplits(Val row, const Splits &splits);
-  std::array<GlobalRows, 3> inWorkspace(Val block, Val row, const Splits &splits, Val valid);
+  /// `starter` is the block in whose span the tile starts.
+  Partial mergeGroup(Val row, const Splits &group, Val starter);
+  Val rowAddress(Val block, Val row, Val starter);
+  int rowsPerRound() const;
 
   KernelBuilder &b_;
   const AttentionProblem &problem_;

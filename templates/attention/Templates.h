@@ -21,7 +21,7 @@ int sharedBytes(const AttentionProblem &problem, const WarpTiling &schedule);
 int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule);
 
 /// The rows of one TMA box of K or V. A box must not cross a page.
-int boxRows(const AttentionProblem &problem, int keys);
+int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
 
 /// The channels of V that one warp accumulates.
 int channelsPerWarp(const AttentionProblem &problem, const WarpTiling &schedule);

@@ -2,13 +2,13 @@
 
 #include "templates/attention/Templates.h"
 
-#include <numeric>
-
 namespace treadle {
 namespace {
 
 /// Eight lanes move the 128 bytes of a panel's row.
-constexpr int copyLanes = 8;
+Layout copyLayout(Val target) {
+  return {tile::warpSize, 8, 16 / tile::bytesOf(target.shared().getElement())};
+}
 
 int valueColumns(const AttentionProblem &problem, const WarpTiling &schedule) {
   return channelsPerWarp(problem, schedule) * schedule.valueWarps;
@@ -49,10 +49,10 @@ WarpAttention::WarpAttention(KernelBuilder &b, const AttentionProblem &problem,
       v_(problem.valuesInKeys() ? k_
                                 : b.alloc(problem.v.element, schedule.keys,
                                           valueColumns(problem, schedule), schedule.stages)) {
-  const Val warp = b.warp();
-  firstRow_ = warp % schedule.rowWarps * warpRows_;
-  keyWarp_ = warp / schedule.rowWarps % schedule.keyWarps;
-  firstChannel_ = warp / (schedule.rowWarps * schedule.keyWarps) % schedule.valueWarps *
+  warp_ = b.warp();
+  firstRow_ = warp_ % schedule.rowWarps * warpRows_;
+  keyWarp_ = warp_ / schedule.rowWarps % schedule.keyWarps;
+  firstChannel_ = warp_ / (schedule.rowWarps * schedule.keyWarps) % schedule.valueWarps *
                   channelsPerWarp(problem, schedule);
 }
 
@@ -60,25 +60,15 @@ QueryRows WarpAttention::rowsOf(const QueryTile &tile) {
   return tile.rows(problem_, b_.rowIndices(firstRow_, warpRows_, fragment));
 }
 
-Layout WarpAttention::copyLayout(Val target) {
-  return {std::gcd(b_.threads(), target.shared().getRows() * copyLanes), copyLanes,
-          16 / tile::bytesOf(target.shared().getElement())};
-}
-
-void WarpAttention::asTeam(Layout layout, KernelBuilder::Body body) {
-  b_.when(layout.threads == b_.threads() ? b_.boolean(true) : b_.threadId() < layout.threads, body);
-}
-
-/// Fills `target` through registers, a few rows at a time so that the code stays small. `pass` gets
-/// their indices, their part of the target, and the layout.
+/// Fills `target` a few rows at a time, so that the code stays small. `pass` gets their indices,
+/// their part of the target, and the layout.
 void WarpAttention::forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass) {
   const Layout layout = copyLayout(target);
-  asTeam(layout, [&] {
-    b_.forRange(0, b_.i32(target.shared().getRows()), layout.rowStep(), {}, [&](Val first) {
-      pass(b_.rowIndices(first, layout.rowStep(), layout),
-           b_.viewRows(target, first, layout.rowStep()), layout);
-    });
-  });
+  const int rows = layout.rowStep();
+  b_.forRange(warp_ * rows, b_.i32(target.shared().getRows()), schedule_.warps() * rows, {},
+              [&](Val first) {
+                pass(b_.rowIndices(first, rows, layout), b_.viewRows(target, first, rows), layout);
+              });
 }
 
 void WarpAttention::loadQuery(const QueryTile &tile) {
@@ -86,10 +76,8 @@ void WarpAttention::loadQuery(const QueryTile &tile) {
     computeQuery(tile);
     return;
   }
-  const Layout layout = copyLayout(q_);
-  asTeam(layout, [&] {
-    const QueryRows rows = tile.rows(problem_, b_.rowIndices(0, schedule_.rows, layout));
-    b_.copyRows(tile.in(b_, problem_, problem_.q, rows), q_);
+  forEachPass(q_, [&](Val indices, Val target, Layout) {
+    b_.copyRows(tile.in(b_, problem_, problem_.q, tile.rows(problem_, indices)), target);
   });
 }
 
@@ -121,45 +109,65 @@ void WarpAttention::computeQuery(const QueryTile &tile) {
   });
 }
 
-std::function<void(Val)> WarpAttention::prepareKeys(const QueryTile &tile, KeyBlock block) {
+bool WarpAttention::copiesFromOnePage() const {
+  return problem_.pageSize % (schedule_.keys / schedule_.warps()) == 0;
+}
+
+Val WarpAttention::firstCopiedKey(const QueryTile &tile, KeyBlock block) {
+  // Where there is no block, every key is past the end.
+  const Val index =
+      select(block.exists(), block.index(), ceilDiv(tile.request.kvLen, schedule_.keys));
+  return index * schedule_.keys + warp_ * (schedule_.keys / schedule_.warps());
+}
+
+PageLookup WarpAttention::lookUp(const QueryTile &tile, KeyBlock block) {
+  Val key = firstCopiedKey(tile, block);
+  if (!copiesFromOnePage())
+    key = b_.rowIndices(key, schedule_.keys / schedule_.warps(), copyLayout(k_));
+  return {b_, problem_, tile.request.index, key};
+}
+
+void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages,
+                             Val slot) {
   const Request &request = tile.request;
-  const Val firstKey = select(block.exists(), block.index() * schedule_.keys, request.kvLen);
-  const auto locate = [=, this](const HeadsTensor &tensor, Val key, Val outer) {
-    const Val row = tensor.isPaged() ? key % problem_.pageSize : request.kvStart + key;
-    return problem_.rows(b_, tensor, outer, row, tile.kvHead(problem_), key < request.kvLen);
+  const int rows = schedule_.keys / schedule_.warps();
+  const Val first = firstCopiedKey(tile, block);
+  const auto rowOf = [&](Val key) {
+    return problem_.k.isPaged() ? key % problem_.pageSize : request.kvStart + key;
   };
-  std::vector<std::pair<const HeadsTensor *, Val>> buffers{{&problem_.k, k_}};
-  if (!problem_.valuesInKeys())
-    buffers.emplace_back(&problem_.v, v_);
-
-  if (!problem_.aligned)
-    return [=, this](Val slot) {
-      for (const auto &[tensor, buffer] : buffers)
-        forEachPass(b_.slot(buffer, slot), [&](Val indices, Val target, Layout layout) {
-          const Val key = firstKey + indices;
-          const int columns = roundUp(target.shared().getColumns(), layout.columnStep());
-          b_.store(
-              b_.gather(locate(*tensor, key, outerIndexOfKey(b_, problem_, request.index, key)),
-                        b_.regs(tensor->element, layout.rowStep(), columns, layout)),
-              target);
-        });
-    };
-
-  const Layout layout = copyLayout(k_);
-  const Val key = b_.rowIndices(firstKey, schedule_.keys, layout);
-  const Val outer = outerIndexOfKey(b_, problem_, request.index, key);
-  return [=, this](Val slot) {
-    asTeam(layout, [&] {
-      for (const auto &[tensor, buffer] : buffers)
-        b_.copyRows(locate(*tensor, key, outer), b_.slot(buffer, slot));
+  const auto copy = [&](const HeadsTensor &tensor, Val buffer) {
+    const Val target = b_.viewRows(b_.slot(buffer, slot), warp_ * rows, rows);
+    const Layout layout = copyLayout(target);
+    if (problem_.aligned) {
+      const Val key = b_.rowIndices(first, rows, layout);
+      const Val row = copiesFromOnePage() ? b_.rowIndices(rowOf(first), rows, layout) : rowOf(key);
+      b_.copyRows(
+          problem_.rows(b_, tensor, pages.outer(), row, tile.kvHead(problem_), key < request.kvLen),
+          target, schedule_.evictFirst);
+      return;
+    }
+    const tile::RegsType type =
+        b_.regs(tensor.element, layout.rowStep(),
+                roundUp(target.shared().getColumns(), layout.columnStep()), layout);
+    b_.forRange(0, b_.i32(rows), layout.rowStep(), {}, [&](Val offset) {
+      const Val key = b_.rowIndices(first + offset, layout.rowStep(), layout);
+      const Val outer = PageLookup(b_, problem_, request.index, key).outer();
+      const GlobalRows source =
+          problem_.rows(b_, tensor, outer, rowOf(key), tile.kvHead(problem_), key < request.kvLen);
+      b_.store(b_.gather(source, type), b_.viewRows(target, offset, layout.rowStep()));
     });
   };
+  copy(problem_.k, k_);
+  if (!problem_.valuesInKeys())
+    copy(problem_.v, v_);
 }
 
 Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk) {
   const int stages = schedule_.stages;
   const int warpKeys = schedule_.keys / schedule_.keyWarps;
   const int channels = channelsPerWarp(problem_, schedule_);
+  KeyBlock next = walk.next();
+  PageLookup pages = lookUp(tile, next);
   loadQuery(tile);
   const Scoring scoring(b_, problem_, rowsOf(tile));
   Softmax softmax(b_, warpRows_, schedule_.slack);
@@ -179,22 +187,24 @@ Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk) {
                     values);
   };
 
-  // Each round starts to load one block and works on the oldest in flight, if there is one yet.
+  // Each round starts to load one block, looks up the pages of the next, and works on the oldest in
+  // flight, if there is one yet.
   std::vector<Val> inFlight(stages - 1, b_.i32(-1));
   Val slot = b_.i32(0);
-  b_.doWhile({walk.variables(), inFlight, slot, softmax.variables(), values}, [&] {
-    const KeyBlock next = walk.next();
-    const auto copyKeys = prepareKeys(tile, next);
+  const Variables loading{walk.variables(), next.word, pages.variables(), inFlight, slot};
+  b_.doWhile({loading, softmax.variables(), values}, [&] {
     b_.copyWait(stages - 2);
     b_.syncBlock();
-    copyKeys(slot);
+    copyKeys(tile, next, pages, slot);
     b_.copyCommit();
     slot = select(slot == stages - 1, 0, slot + 1);
-
     const KeyBlock oldest{inFlight.front()};
-    b_.when(oldest.exists(), {softmax.variables(), values}, [&] { attendBlock(oldest, slot); });
     std::shift_left(inFlight.begin(), inFlight.end(), 1);
     inFlight.back() = next.word;
+    next = walk.next();
+    pages = lookUp(tile, next);
+
+    b_.when(oldest.exists(), {softmax.variables(), values}, [&] { attendBlock(oldest, slot); });
     Val more = b_.boolean(false);
     for (const Val word : inFlight)
       more = more || KeyBlock{word}.exists();

@@ -22,18 +22,19 @@ public:
 private:
   void loadQuery(const QueryTile &tile);
   void computeQuery(const QueryTile &tile);
-  /// Looks up where a block lies, and gives what then copies it to a slot.
-  std::function<void(Val)> prepareKeys(const QueryTile &tile, KeyBlock block);
-  Layout copyLayout(Val target);
+  /// The first key of a block that this warp copies, and the lookup of its keys' pages.
+  Val firstCopiedKey(const QueryTile &tile, KeyBlock block);
+  PageLookup lookUp(const QueryTile &tile, KeyBlock block);
+  void copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages, Val slot);
+  bool copiesFromOnePage() const;
   void forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass);
-  void asTeam(Layout layout, KernelBuilder::Body body);
 
   KernelBuilder &b_;
   const AttentionProblem &problem_;
   const WarpTiling &schedule_;
   int warpRows_;
   Val q_, k_, v_;
-  Val firstRow_, keyWarp_, firstChannel_;
+  Val warp_, firstRow_, keyWarp_, firstChannel_;
 };
 
 } // namespace treadle

@@ -1,4 +1,5 @@
-// bar, barrier and mbarrier.
+// bar, barrier and mbarrier, and mapa, by which a block names the mbarriers of another.
+#include "runtime/simulator/Cluster.h"
 #include "runtime/simulator/instructions/Address.h"
 #include "runtime/simulator/instructions/Collective.h"
 #include "runtime/simulator/instructions/Decoder.h"
@@ -9,6 +10,36 @@ namespace treadle::sim {
 namespace {
 
 constexpr uint32_t maxMbarrierCount = (1 << 20) - 1;
+/// mapa leaves the block's rank, plus one, above the address. Only an arrival takes such an
+/// address.
+constexpr uint32_t rankUnit = 1 << 24;
+
+Action mapAddress(Decoder &decoder) {
+  decoder.require("shared::cluster");
+  decoder.require("u32");
+  decoder.expectScalars(3);
+  decoder.expectResults(1);
+  return [](Warp &warp, const Instruction &in, Mask mask) {
+    forEachLane(mask, [&](int lane) {
+      warp.set(in[0], lane,
+               warp.row(in[1])[lane] % rankUnit + (warp.row(in[2])[lane] + 1) * rankUnit);
+    });
+  };
+}
+
+Action clusterBarrier(Decoder &decoder) {
+  const bool waits = decoder.requireOneOf({"arrive", "wait"}) == 1;
+  decoder.require("aligned");
+  decoder.expectScalars(0);
+  decoder.instruction().aligned = true;
+  return [waits](Warp &warp, const Instruction &, Mask mask) {
+    Cluster &cluster = warp.block().cluster();
+    if (!waits)
+      cluster.arrive(warp);
+    else if (!cluster.pass(warp))
+      warp.stall(mask, {"the cluster's barrier"});
+  };
+}
 
 Action warpBarrier(Decoder &decoder) {
   decoder.require("sync");
@@ -19,6 +50,8 @@ Action warpBarrier(Decoder &decoder) {
 Action namedBarrier(Decoder &decoder) {
   if (decoder.take("warp"))
     return warpBarrier(decoder);
+  if (decoder.take("cluster"))
+    return clusterBarrier(decoder);
   const int form = decoder.requireOneOf({"arrive", "sync", "red"});
   const bool waits = form != 0;
   const int results = form == 2 ? 1 : 0;
@@ -96,6 +129,21 @@ Action invalidate(Decoder &decoder, Space space) {
   };
 }
 
+void arriveAtMapped(Warp &warp, const Instruction &in, Mask mask) {
+  forEachLane(mask, [&](int lane) {
+    const uint32_t address = sharedAddress(warp, in[1], lane, Space::Shared);
+    Block &block = address < rankUnit
+                       ? warp.block()
+                       : warp.block().cluster().block(warp, lane, address / rankUnit - 1);
+    Mbarrier &barrier = block.mbarrier(warp, lane, address % rankUnit);
+    if (barrier.pendingArrivals() == 0)
+      warp.fault(lane, "the mbarrier gets more arrivals than its count in phase {}",
+                 barrier.phase());
+    barrier.release(warp);
+    barrier.arrive(block, 1);
+  });
+}
+
 Action arrive(Decoder &decoder, Space space) {
   const bool expects = decoder.take("expect_tx");
   const bool counted = !expects && decoder.operandCount() == 3;
@@ -164,11 +212,13 @@ Action mbarrier(Decoder &decoder) {
       decoder.requireOneOf({"init", "inval", "arrive", "expect_tx", "try_wait", "test_wait"});
   decoder.require("b64");
   decoder.ignoreOrdering();
+  if (forms[form] == arrive && decoder.operandCount() == 2 && decoder.take("shared::cluster"))
+    return arriveAtMapped;
   return forms[form](decoder, decoder.takeSpace());
 }
 
 constexpr Opcode opcodes[] = {
-    {"bar", namedBarrier}, {"barrier", namedBarrier}, {"mbarrier", mbarrier}};
+    {"bar", namedBarrier}, {"barrier", namedBarrier}, {"mapa", mapAddress}, {"mbarrier", mbarrier}};
 
 } // namespace
 

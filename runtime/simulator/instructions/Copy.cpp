@@ -1,5 +1,6 @@
 // cp.async and TMA loads. The bytes move at once; the race checker keeps everyone off them until
 // the copy is known to have ended.
+#include "runtime/simulator/Cluster.h"
 #include "runtime/simulator/TensorMap.h"
 #include "runtime/simulator/instructions/Address.h"
 #include "runtime/simulator/instructions/Decoder.h"
@@ -131,8 +132,7 @@ void readRow(Warp &warp, int lane, const TensorMapFields &map, const Coordinates
               warp.block().global(warp, lane, address, bytes, 1, /*writes=*/false), bytes);
 }
 
-void loadBox(Warp &warp, int lane, const Instruction &in, int rank) {
-  Block &block = warp.block();
+void loadBox(Warp &warp, int lane, const Instruction &in, int rank, Block &block) {
   const uint32_t to = sharedAddress(warp, in[0], lane, Space::Shared);
   const TensorMapFields map = readTensorMap(warp, lane, in[1], rank);
   Mbarrier &barrier =
@@ -184,9 +184,16 @@ Action bulkCopy(Decoder &decoder) {
   decoder.requireOneOf({"shared::cluster", "shared::cta"});
   decoder.require("global");
   decoder.ignore({"tile"});
-  decoder.expectOperands({1, 1 + rank, 1, decoder.takeCacheHints()});
-  return [rank](Warp &warp, const Instruction &in, Mask mask) {
-    forEachLane(mask, [&](int lane) { loadBox(warp, lane, in, rank); });
+  const bool multicast = decoder.take("multicast::cluster");
+  decoder.expectOperands({1, 1 + rank, 1, multicast, decoder.takeCacheHints()});
+  return [=](Warp &warp, const Instruction &in, Mask mask) {
+    forEachLane(mask, [&](int lane) {
+      if (!multicast)
+        return loadBox(warp, lane, in, rank, warp.block());
+      forEachLane(warp.row(in[3 + rank])[lane], [&](int block) {
+        loadBox(warp, lane, in, rank, warp.block().cluster().block(warp, lane, block));
+      });
+    });
   };
 }
 

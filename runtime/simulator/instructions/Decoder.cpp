@@ -109,7 +109,7 @@ bool Decoder::takeCacheHints() {
 }
 
 Space Decoder::takeSpace() {
-  // A block is a cluster of one.
+  // A block's own addresses are valid in the cluster's space too.
   if (takeOneOf({"shared", "shared::cta", "shared::cluster"}) >= 0)
     return Space::Shared;
   if (takeOneOf({"global", "const"}) >= 0)

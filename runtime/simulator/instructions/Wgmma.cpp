@@ -17,7 +17,7 @@ constexpr int pieceElements = 8;
 constexpr uint32_t pieceBytes = 2 * pieceElements;
 
 Moment momentOf(const Warp &warp, uint32_t operation) {
-  return {static_cast<Agent>(firstWarpgroupAgent + warp.index() / warpsPerGroup), operation};
+  return {warp.block().agent(firstWarpgroupAgent + warp.index() / warpsPerGroup), operation};
 }
 
 /// An operand in shared memory. Its "lines" are A's rows or B's columns.

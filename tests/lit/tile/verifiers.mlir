@@ -300,3 +300,26 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
   // expected-error @below {{needs two unpacked tiles with half the columns and half the run of the third}}
   %z = tile.zip %t, %t : (!tile.regs<f32[8, 16] threads 32 lanes 4 run 2>, !tile.regs<f32[8, 16] threads 32 lanes 4 run 2>) -> !tile.regs<f32[8, 32] threads 32 lanes 4 run 2>
 }
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  // expected-error @below {{spans one block, or the kernel's whole cluster}}
+  %0 = tile.ring {offset = 0 : i32, readers = 1 : i32} : () -> !tile.ring<2, 1 blocks 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %t = builtin.unrealized_conversion_cast to !tile.regs<f32[1, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{takes a row with a column for each lane to another row of that warp}}
+  %s = tile.spread %t : (!tile.regs<f32[1, 16] threads 32 lanes 4 run 2>) -> !tile.regs<f32[1, 8] threads 32 lanes 4 run 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %t = builtin.unrealized_conversion_cast to !tile.regs<f32[1, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{needs a tile with one element in each thread}}
+  %e = tile.element %t : (!tile.regs<f32[1, 16] threads 32 lanes 4 run 2>) -> f32
+}

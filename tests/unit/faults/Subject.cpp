@@ -9,14 +9,16 @@ namespace treadle::test {
 /// Compiles once, and hands out edited copies.
 class Subject::Source : public KernelSource {
 public:
-  explicit Source(const SpecSource &source) : spec(Spec::parse(source)) {}
+  Source(const SpecSource &source, std::string schedule)
+      : spec(Spec::parse(source)), schedule_(std::move(schedule)) {}
 
   const Interface &interface() const override { return spec->interface(); }
   void runReference(std::span<const Argument>) override {}
 
   std::shared_ptr<const Variant> variant(const VariantRequest &request) override {
     if (!original_)
-      original_ = compile(*spec, {.target = request.target, .traits = request.traits});
+      original_ = compile(
+          *spec, {.target = request.target, .traits = request.traits, .schedule = schedule_});
     auto copy = std::make_shared<Variant>(*original_);
     if (edit)
       edit(*copy);
@@ -27,12 +29,14 @@ public:
   Edit edit;
 
 private:
+  std::string schedule_;
   std::optional<Variant> original_;
 };
 
-Subject::Subject(const SpecSource &source, const Problem &problem, std::string target)
-    : source_(std::make_shared<Source>(source)), inputs_(*source_->spec, problem),
-      target_(std::move(target)) {}
+Subject::Subject(const SpecSource &source, const Problem &problem, std::string target,
+                 std::string schedule)
+    : source_(std::make_shared<Source>(source, std::move(schedule))),
+      inputs_(*source_->spec, problem), target_(std::move(target)) {}
 
 Inputs Subject::run(const Edit &edit, uint64_t seed) const {
   source_->edit = edit;

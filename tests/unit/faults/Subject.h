@@ -10,7 +10,8 @@ public:
   using Edit = std::function<void(Variant &)>;
 
   /// `problem` also picks the shape class.
-  Subject(const SpecSource &source, const Problem &problem, std::string target);
+  Subject(const SpecSource &source, const Problem &problem, std::string target,
+          std::string schedule = "");
 
   /// The arguments after a call. Throws what the simulator finds.
   Inputs run(const Edit &edit = {}, uint64_t seed = 0) const;

@@ -41,6 +41,19 @@ TEST_P(SchedulesTest, DecodeCandidatesAreRight) {
                   {.qLengths = {1, 1}, .kvLengths = {1500, 70}});
 }
 
+TEST_P(SchedulesTest, ClustersAreRight) {
+  const std::pair<AttentionText, Problem> cases[] = {
+      {{.dim = 128}, {.batch = 2, .qLength = 390, .kvLength = 300}},
+      {{.body = window, .dim = 64}, {.batch = 1, .qLength = 500, .kvLength = 450}},
+      {{.body = window, .qStorage = "ragged", .kvStorage = "paged", .dim = 256},
+       {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}}}};
+  for (const auto &[text, problem] : cases)
+    for (const int sms : {1, 4})
+      EXPECT_TRUE(
+          Trial(Source{.text = text.str(), .schedule = "cluster=2"}, problem, {GetParam(), sms})
+              .matchesReference());
+}
+
 TREADLE_ON_EACH_TARGET(SchedulesTest);
 
 class OtherTargetsTest : public OnEachTarget {};
