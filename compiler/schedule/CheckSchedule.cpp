@@ -21,9 +21,8 @@ public:
     if (!fault.empty())
       return;
     require(s.keys / boxRows(problem_, s) <= tile::warpSize, "a step must take at most 32 pages");
-    const int live = s.keys * 3 / 4 + problem_.v.paddedDim() / 2 +
-                     (s.queryInRegisters ? problem_.q.paddedDim() / 4 : 0);
-    require(live <= (s.consumers() == 2 ? 208 : 136), "the tiles do not fit in registers");
+    require(tileRegisters(problem_, s) <= (s.consumers() == 2 ? 208 : 136),
+            "the tiles do not fit in registers");
   }
 
   void check(const PortableSchedule &s) {

@@ -74,8 +74,13 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
     const RequestWork work(request, blocksOf(b, problem, request, schedule.keys), group,
                            schedule.rows);
     const Val amount = toI64(work.tilesPerHead) * work.tileCost * (problem.k.heads / together);
-    return std::vector{select(request.qLen <= mostTokens, amount, 0), work.blocks.first,
-                       work.blocks.end};
+    return std::vector{select(request.qLen <= mostTokens, amount, 0),
+                       work.blocks.first,
+                       work.blocks.end,
+                       request.qStart,
+                       request.qLen,
+                       request.kvStart,
+                       request.kvLen};
   });
   const TableRanges tables;
 
@@ -90,8 +95,9 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
       {line.variables(), position}, [&] { return position < end; },
       [&] {
         const WorkLine::Place place = line.find(position);
-        const Request &request = place.request;
-        const RequestWork work(request, {place.details[0], place.details[1]}, group, schedule.rows);
+        const std::vector<Val> &found = place.details;
+        const Request request{place.request, found[2], found[3], found[4], found[5]};
+        const RequestWork work(request, {found[0], found[1]}, group, schedule.rows);
         const Val number = place.offset / work.tileCost;
         const Val done = place.offset - number * work.tileCost;
         const Val tileStart = position - done;

@@ -12,7 +12,25 @@ constexpr int blockWords = 5;
 /// More than the four rings can take.
 constexpr int ringBytes = 1024;
 
+/// The registers of a producer's thread and of a consumer's. The scheduler needs more than 40 to
+/// walk ragged requests or to scan a table, and gets them if the consumers' tiles leave room.
+std::pair<int, int> registerShares(const AttentionProblem &problem,
+                                   const HopperSchedule &schedule) {
+  if (schedule.consumers() == 3)
+    return {32, 160};
+  const bool isBusy =
+      problem.q.isRagged() || !problem.op.getBounds().getOps<attn::ReadRangeOp>().empty();
+  if (isBusy && tileRegisters(problem, schedule) <= 176)
+    return {56, 224};
+  return {40, 232};
+}
+
 } // namespace
+
+int tileRegisters(const AttentionProblem &problem, const HopperSchedule &schedule) {
+  return schedule.keys * 3 / 4 + problem.v.paddedDim() / 2 +
+         (schedule.queryInRegisters ? problem.q.paddedDim() / 4 : 0);
+}
 
 HopperPipeline::HopperPipeline(KernelBuilder &b, const AttentionProblem &problem,
                                const HopperSchedule &schedule)
@@ -65,17 +83,18 @@ void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   const HopperPipeline pipeline(b, problem, schedule);
   b.syncCluster();
 
+  const std::pair<int, int> registers = registerShares(problem, schedule);
   const Val warp = b.warp();
   b.when(
       warp < producerWarps,
       [&] {
-        b.setRegisters(consumers == 2 ? 40 : 32);
+        b.setRegisters(registers.first);
         b.when(warp == 0, [&] { emitScheduler(pipeline, tables, skipTokens); });
         b.when(warp == 1, [&] { emitKeyLoader(pipeline); });
         b.when(warp == 2, [&] { emitValueLoader(pipeline); });
       },
       [&] {
-        b.setRegisters(consumers == 2 ? 232 : 160);
+        b.setRegisters(registers.second);
         emitConsumer(pipeline, warp - producerWarps);
       });
 }

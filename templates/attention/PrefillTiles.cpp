@@ -41,7 +41,7 @@ QueryTile PrefillTiles::at(Val number) {
   Val sectionColumns;
   if (line_) {
     const WorkLine::Place place = line_->find(number);
-    request = place.request;
+    request = Request::load(b_, problem_, place.request);
     number = place.offset;
     columns = b_.i32(packs);
     height = ceilDiv(request.qLen, tokens_);

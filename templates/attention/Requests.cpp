@@ -73,14 +73,12 @@ WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure me
   });
 }
 
-/// What `measure_` gives, then the request's four extents.
 std::vector<Val> WorkLine::measureFrom(Val firstRequest) {
   const Val index = firstRequest + b_.lane();
   const Val batch = b_.param32(problem_.batch());
   const Request request = Request::load(b_, problem_, min(index, batch - 1));
   std::vector<Val> values = measure_(request);
   values.front() = select(index < batch, values.front(), 0);
-  values.insert(values.end(), {request.qStart, request.qLen, request.kvStart, request.kvLen});
   return values;
 }
 
@@ -97,10 +95,7 @@ WorkLine::Place WorkLine::find(Val position) {
   std::vector<Val> found;
   for (const Val value : llvm::drop_begin(lanes_))
     found.push_back(b_.shuffle(value, lane));
-  const auto extents = found.end() - 4;
-  return {{firstRequest_ + lane, extents[0], extents[1], extents[2], extents[3]},
-          position - b_.shuffle(end_ - lanes_.front(), lane),
-          {found.begin(), extents}};
+  return {firstRequest_ + lane, position - b_.shuffle(end_ - lanes_.front(), lane), found};
 }
 
 } // namespace treadle

@@ -42,7 +42,7 @@ public:
   Val total() const { return total_; }
 
   struct Place {
-    Request request;
+    Val request;
     Val offset;
     std::vector<Val> details;
   };

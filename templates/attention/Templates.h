@@ -20,6 +20,9 @@ int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule)
 int sharedBytes(const AttentionProblem &problem, const WarpTiling &schedule);
 int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule);
 
+/// The registers of a Hopper consumer's thread that its tiles take.
+int tileRegisters(const AttentionProblem &problem, const HopperSchedule &schedule);
+
 /// The rows of one TMA box of K or V. A box must not cross a page.
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
 

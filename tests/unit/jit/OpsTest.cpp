@@ -255,9 +255,9 @@ TEST(MergeOp, WeighsPartsAndIgnoresEmptyOnes) {
   EXPECT_EQ(lse[1], empty);
 }
 
-TEST(MergeOp, TakesUpTo64Parts) {
-  EXPECT_EQ(kernelOf(MergeSpec{DType::BF16, 8, 128, 64}).parameters().size(), 130U);
-  EXPECT_TRUE(mentions(messageOf(sourceOf(MergeSpec{DType::BF16, 8, 128, 65})), "1 to 64"));
+TEST(MergeOp, TakesUpTo48Parts) {
+  EXPECT_EQ(kernelOf(MergeSpec{DType::BF16, 8, 128, 48}).parameters().size(), 98U);
+  EXPECT_TRUE(mentions(messageOf(sourceOf(MergeSpec{DType::BF16, 8, 128, 49})), "1 to 48"));
 }
 
 } // namespace
