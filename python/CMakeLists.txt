@@ -10,11 +10,16 @@ target_link_libraries(treadle_python PRIVATE treadle treadle_options)
 # The build's python/ folder holds an importable package whose sources are links to the checkout.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/treadle)
 set_target_properties(treadle_python PROPERTIES
-  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN
+  BUILD_RPATH_USE_ORIGIN ON)
 file(MAKE_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/treadle treadle/*)
+# Relative, so that the checkout can be moved with its build.
+file(REAL_PATH ${package} real_package)
+file(REAL_PATH ${CMAKE_CURRENT_SOURCE_DIR}/treadle sources_folder)
+cmake_path(RELATIVE_PATH sources_folder BASE_DIRECTORY ${real_package})
 foreach(entry IN LISTS entries)
-  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/treadle/${entry} ${package}/${entry} SYMBOLIC)
+  file(CREATE_LINK ${sources_folder}/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 
 install(TARGETS treadle_python treadle
