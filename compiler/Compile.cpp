@@ -1,6 +1,7 @@
 #include "compiler/Compile.h"
 
 #include "compiler/Registration.h"
+#include "compiler/cuda/ExternFunctions.h"
 #include "compiler/lowering/AttnToTile.h"
 #include "compiler/lowering/EmitPtx.h"
 #include "compiler/lowering/LaunchPlan.h"
@@ -96,6 +97,7 @@ Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
   if (pipeline.reached(Stage::Tile))
     return variant;
 
+  compileExternFunctions(pipeline.module(), spec, target, request.cudaDirectory);
   variant.plan = planOf(pipeline.module());
   // Verifying thousands of scalar ops after each pass is slow. LLVM's verifier sees the result.
   pipeline.run(

@@ -15,6 +15,8 @@ struct CompileRequest {
   TraitValues traits;
   /// Changes to the built-in schedule, as "key=value" words.
   std::string schedule;
+  /// As in Settings: where to look for NVRTC, if the spec needs it.
+  std::string cudaDirectory;
   Stage lastStage = Stage::Ptx;
   /// If set, receives the text of each stage.
   std::function<void(Stage, const std::string &)> observe;

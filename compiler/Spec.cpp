@@ -22,6 +22,7 @@ void dropFallbacks(mlir::Operation *kernel) {
 struct Spec::State {
   mlir::MLIRContext context{mlir::MLIRContext::Threading::DISABLED};
   mlir::OwningOpRef<mlir::ModuleOp> module;
+  SpecSource source;
   Interface interface;
   std::string text;
 };
@@ -29,6 +30,7 @@ struct Spec::State {
 std::shared_ptr<const Spec> Spec::parse(const SpecSource &source) {
   auto state = std::make_unique<State>();
   state->module = frontend::buildModule(source, state->context);
+  state->source = source;
   state->interface = frontend::interfaceOf(&state->module->getBody()->front());
   dropFallbacks(&state->module->getBody()->front());
   llvm::raw_string_ostream text(state->text);
@@ -45,6 +47,7 @@ std::vector<std::string> Spec::kernelNames(const SpecSource &source) {
 Spec::Spec(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Spec::~Spec() = default;
 
+const SpecSource &Spec::source() const { return state_->source; }
 const Interface &Spec::interface() const { return state_->interface; }
 const std::string &Spec::text() const { return state_->text; }
 mlir::ModuleOp Spec::module() const { return state_->module.get(); }

@@ -47,10 +47,12 @@ public:
 
   ~Spec();
 
+  const SpecSource &source() const;
   const Interface &interface() const;
   /// The kernel in the attn dialect, without locations or the defaults of scalars. Specs with
   /// equal text compile to the same code.
   const std::string &text() const;
+  /// The kernel, then the functions in CUDA C++ that it calls.
   /// For reading only. Compiling starts from `text()` in a context of its own.
   mlir::ModuleOp module() const;
 

@@ -59,7 +59,8 @@ const Declaration *Evaluator::findCallee(Place name, const Scope &scope) const {
 
 Value Evaluator::call(const Expr &expr, const Scope &scope) {
   if (const Declaration *callee = findCallee(expr.place, scope))
-    return callDeclared(*callee, expr, scope);
+    return callee->kind == Declaration::Kind::Extern ? callExtern(*callee, expr, scope)
+                                                     : callDeclared(*callee, expr, scope);
   const std::string_view name = expr.place.text;
   std::vector<std::string_view> known = builtInNames();
   if (llvm::is_contained(known, name))

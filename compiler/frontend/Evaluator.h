@@ -40,6 +40,8 @@ public:
   Arithmetic arithmetic;
   /// The dim of each tensor of rows, by name. Attention's is "q".
   std::map<std::string, int64_t, std::less<>> rowDims;
+  /// The extern functions that were called.
+  llvm::SetVector<const Declaration *> externs;
 
   Value evaluate(const Expr &expr, const Scope &scope);
   Scalar scalar(const Expr &expr, const Scope &scope);
@@ -59,6 +61,9 @@ public:
 
   Scalar coordinate(attn::Coordinate which);
 
+  /// Adds an extern function's op at the builder's place. The evaluator must be a new one.
+  void buildExtern(const Declaration &function, mlir::OpBuilder &builder);
+
 private:
   Value dispatch(const Expr &expr, const Scope &scope);
   static Value lookUp(Place name, const Scope &scope);
@@ -70,6 +75,8 @@ private:
   Value call(const Expr &expr, const Scope &scope);
   const Declaration *findCallee(Place name, const Scope &scope) const;
   Value callDeclared(const Declaration &callee, const Expr &expr, const Scope &scope);
+  Scalar callExtern(const Declaration &callee, const Expr &expr, const Scope &scope);
+  DType externType(const Expr &type);
   void bindInputs(llvm::ArrayRef<Binding> inputs, llvm::ArrayRef<std::optional<Value>> given,
                   Scope &callee, Place call);
   Scalar builtIn(const Expr &expr, const Scope &scope);

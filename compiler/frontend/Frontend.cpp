@@ -6,6 +6,7 @@
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace treadle::frontend {
 namespace {
@@ -72,11 +73,36 @@ mlir::OwningOpRef<mlir::ModuleOp> buildModule(const SpecSource &source,
       buildAttention(evaluator, kernel, overrides, builder);
     else
       buildTransform(evaluator, kernel, overrides, builder);
+    llvm::StringSet<> called;
+    module->walk([&](attn::CallOp call) { called.insert(call.getCallee()); });
+    for (const Declaration *function : evaluator.externs) {
+      if (!called.contains(function->name.text))
+        continue;
+      Graph ownGraph(context);
+      builder.setInsertionPointToEnd(module->getBody());
+      Evaluator(ownGraph, program, prelude, kernel.kind).buildExtern(*function, builder);
+    }
     verify(*module);
     return module;
   } catch (const Diagnostic &diagnostic) {
     diagnostic.raise();
   }
+}
+
+void rejectExtern(const SpecSource &source, std::string_view function, const CudaMistake &mistake) {
+  const Source text(source.file, source.text);
+  Program program;
+  parseProgram(text, program);
+  const Declaration &declared = *program.byName.at(function);
+  Place place = declared.name;
+  if (mistake.line > 0) {
+    llvm::StringRef rest = declared.code.text;
+    for (int line = 1; line < mistake.line && rest.contains('\n'); ++line)
+      rest = rest.substr(rest.find('\n') + 1);
+    rest = rest.substr(std::min(mistake.column, rest.find('\n')));
+    place.text = rest.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; });
+  }
+  Diagnostic{place, printable(mistake.message), mistake.remedy}.raise();
 }
 
 std::vector<std::string> kernelNames(const SpecSource &source) {

@@ -20,6 +20,8 @@ public:
   explicit Lexer(const Source &source) : source_(&source), rest_(source.text) {}
 
   Token next();
+  /// Takes what follows the token `open`, a '{', as CUDA C++, and drops the '}' that ends it.
+  Place cudaBody(Place open);
 
 private:
   void skipBlanks();

@@ -125,6 +125,15 @@ private:
              fmt::format("'{}' is already declared on line {}", declared.name.text,
                          earlier->second->name.line()),
              "rename one of them");
+    if (declared.kind == Declaration::Kind::Extern)
+      externFunction(declared);
+    else
+      signatureAndBody(declared);
+    const Declaration &stored = program_.declarations.emplace_back(std::move(declared));
+    program_.byName[stored.name.text] = &stored;
+  }
+
+  void signatureAndBody(Declaration &declared) {
     if (declared.kind != Declaration::Kind::Function && accept("<"))
       declared.constants = list(">", [&] { return binding(Sum); });
     if (declared.isKernel()) {
@@ -134,20 +143,41 @@ private:
       declared.inputs = list(")", [&] { return binding(Or); });
     }
     body(declared);
-    const Declaration &stored = program_.declarations.emplace_back(std::move(declared));
-    program_.byName[stored.name.text] = &stored;
+  }
+
+  void externFunction(Declaration &function) {
+    expect("(", "list the function's parameters, as in extern fn f(x: f32, n: i32)");
+    function.parameters = list(")", [&] {
+      ParameterSyntax parameter{.name = valueName()};
+      expect(":", "give each parameter of an extern function a type, as in x: f32");
+      parameter.element = node({.place = name("a dtype")});
+      return parameter;
+    });
+    expect("->", "give the result's type, as in -> f32");
+    function.outType = node({.place = name("the result's type")});
+    if (accept("twin"))
+      function.twin = expression();
+    if (!at("{"))
+      expected(function.twin != nullptr ? "'{'" : "'twin' or '{'", "put the CUDA C++ in braces");
+    function.code = lexer_.cudaBody(token_.place);
+    advance();
   }
 
   Declaration::Kind declarationKind() {
     if (accept("fn"))
       return Declaration::Kind::Function;
+    if (accept("extern")) {
+      expect("fn", "write extern fn name(x: f32) -> f32 { CUDA C++ }");
+      return Declaration::Kind::Extern;
+    }
     if (accept("rope"))
       return Declaration::Kind::Rope;
     if (accept("attention"))
       return Declaration::Kind::Attention;
     if (accept("transform"))
       return Declaration::Kind::Transform;
-    expected("a declaration", "start it with 'attention', 'transform', 'rope' or 'fn'");
+    expected("a declaration",
+             "start it with 'attention', 'transform', 'rope', 'fn' or 'extern fn'");
   }
 
   /// A name for a value. After a rope's name '<' opens constants, so a value cannot share it.

@@ -56,7 +56,7 @@ struct Statement {
 };
 
 struct Declaration {
-  enum class Kind : uint8_t { Function, Rope, Attention, Transform };
+  enum class Kind : uint8_t { Function, Extern, Rope, Attention, Transform };
   Kind kind = Kind::Function;
   Place name;
   std::vector<Binding> constants;
@@ -66,6 +66,9 @@ struct Declaration {
   std::vector<ParameterSyntax> results;
   const Expr *outType = nullptr;
   std::vector<Statement> body;
+  /// Of an extern function: the CUDA C++ between its braces, and its twin if it has one.
+  Place code;
+  const Expr *twin = nullptr;
 
   bool isKernel() const { return kind == Kind::Attention || kind == Kind::Transform; }
 };

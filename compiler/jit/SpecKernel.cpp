@@ -1,5 +1,6 @@
 #include "compiler/jit/SpecKernel.h"
 
+#include "compiler/cuda/ExternFunctions.h"
 #include "compiler/jit/BuildId.h"
 #include "compiler/jit/TuningRecord.h"
 #include "compiler/reference/Reference.h"
@@ -78,7 +79,10 @@ std::shared_ptr<SpecKernel> SpecKernel::withSchedule(std::string schedule) const
 }
 
 CompileRequest SpecKernel::requestFor(const std::string &target, const TraitValues &traits) const {
-  CompileRequest request{.target = target, .traits = traits, .schedule = schedule_.value_or("")};
+  CompileRequest request{.target = target,
+                         .traits = traits,
+                         .schedule = schedule_.value_or(""),
+                         .cudaDirectory = context_.runtime->settings().cudaDirectory};
   if (!schedule_)
     request.schedule = tunedSchedule(context_.tuningDirectory, *spec_, request);
   return request;
@@ -87,8 +91,9 @@ CompileRequest SpecKernel::requestFor(const std::string &target, const TraitValu
 std::shared_ptr<const Variant> SpecKernel::variant(const VariantRequest &request) {
   const CompileRequest wanted = requestFor(request.target, request.traits);
   const Settings &settings = context_.runtime->settings();
+  const std::string nvrtc = externCompilerOf(*spec_, wanted.cudaDirectory);
   return context_.runtime->cache().get(
-      interface(), {spec_->text(), compilerBuildId(), wanted.schedule}, request, [&] {
+      interface(), {spec_->text(), compilerBuildId(), wanted.schedule, nvrtc}, request, [&] {
         return settings.dumpDirectory.empty() ? compile(*spec_, wanted)
                                               : compileAndDump(*spec_, wanted, settings);
       });

@@ -120,9 +120,11 @@ ScheduleReport reportSchedule(Operation *kernel, const CompileRequest &request) 
     return scheduledTransform(transform, request).report();
   const ScheduledAttention scheduled(cast<attn::AttentionOp>(kernel), request);
   const AttentionSchedule &s = scheduled.choice.schedule;
+  std::vector<std::string> notes = scheduled.choice.notes;
+  if (!cast<attn::AttentionOp>(kernel).getKeep().getOps<attn::CallOp>().empty())
+    notes.emplace_back("the mask calls CUDA C++, so only its other conditions can skip tiles");
   const auto report = [&](const Tiling &tiling, int pack) {
-    return ScheduleReport{toText(s), ceilDiv(tiling.rows, pack), tiling.keys,
-                          scheduled.choice.notes};
+    return ScheduleReport{toText(s), ceilDiv(tiling.rows, pack), tiling.keys, notes};
   };
   if (s.hopper)
     return report(*s.hopper, s.hopper->pack);

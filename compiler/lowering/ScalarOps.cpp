@@ -4,6 +4,8 @@
 #include "compiler/lowering/DoubleMath.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Offsets.h"
+#include "dialect/attn/Attn.h"
+#include "runtime/Fail.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -74,6 +76,17 @@ Val read(Emitter &e, tile::ReadOp op, Val address, Val valid) {
   return tile::isPacked(stored) ? unpack(e, raw, stored, 1).front() : bitcast(raw, stored);
 }
 
+Val callExtern(Emitter &e, attn::CallOp op, ArrayRef<Val> operands) {
+  const std::optional<StringRef> ptx = op.function().getPtx();
+  if (!ptx)
+    fail(ErrorKind::Internal, "'{}' has not been compiled", op.getCallee().str());
+  const auto held = [&](Type type) { return type.isInteger(1) ? e.i32Type() : type; };
+  const Val result =
+      e.purePtx(ptx->str(), held(op.getType()),
+                llvm::map_to_vector(operands, [&](Val x) { return cast(x, held(x.type())); }));
+  return op.getType().isInteger(1) ? result != 0 : result;
+}
+
 bool mayApproximate(Operation &op) {
   auto fast = dyn_cast<arith::ArithFastMathInterface>(op);
   return fast &&
@@ -85,6 +98,8 @@ bool mayApproximate(Operation &op) {
 Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
   if (auto readOp = dyn_cast<tile::ReadOp>(op))
     return read(e, readOp, operands[0], operands[1]);
+  if (auto call = dyn_cast<attn::CallOp>(op))
+    return callExtern(e, call, operands);
   if (const std::optional<Val> folded = foldOffsets(e, op, operands))
     return *folded;
   if (!operands.empty() && op.getResult(0).getType().isF64())

@@ -1,6 +1,7 @@
 #include "compiler/lowering/LaunchPlan.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Passes.h"
+#include "dialect/attn/Attn.h"
 #include "runtime/Fail.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -27,6 +28,9 @@ public:
     for (auto [group, value] : llvm::zip_equal(parameters, l_.beginKernel(kernel, types)))
       for (Operation *op : group)
         l_.bind(op->getResult(0), value);
+    for (auto function : kernel->getBlock()->getOps<attn::FunctionOp>())
+      if (const std::optional<StringRef> locals = function.getLocals())
+        l_.ptx(locals->str(), {});
     lowerBlock(*kernel.getBody());
     l_.endKernel();
   }
@@ -135,6 +139,8 @@ public:
       }
       kernel.erase();
     }
+    for (auto function : llvm::make_early_inc_range(getOperation().getOps<attn::FunctionOp>()))
+      function.erase();
   }
 
 private:

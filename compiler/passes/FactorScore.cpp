@@ -136,7 +136,7 @@ private:
     for (Operation &op : llvm::reverse(score_.without_terminator())) {
       Value result = op.getResult(0);
       bool jumps =
-          !isa<FloatType>(result.getType()) ||
+          !isa<FloatType>(result.getType()) || isa<attn::CallOp>(op) ||
           isa<math::FloorOp, math::CeilOp, math::TruncOp, math::RoundOp, math::RoundEvenOp, RemFOp>(
               op);
       if (dependenceOf(result) != Dot && (jumps || exact_.contains(result)))

@@ -1,11 +1,22 @@
 #include "compiler/reference/Kernels.h"
+#include "runtime/Fail.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
 namespace treadle {
 
+void requireTwins(const Spec &spec) {
+  for (auto function : spec.module().getOps<attn::FunctionOp>())
+    if (function.getTwin().empty())
+      fail(ErrorKind::Unsupported,
+           "'{0}' has no reference: it calls '{1}', which is CUDA C++ and has no twin\nhint: write "
+           "'twin' and the same value in the spec language before the '{{' of '{1}'",
+           spec.interface().name, function.getName().str());
+}
+
 void runReference(const Spec &spec, std::span<const Argument> arguments,
                   const ReferenceHooks &hooks) {
+  requireTwins(spec);
   NamedArguments named;
   for (const auto [parameter, argument] : llvm::zip(spec.interface().parameters, arguments))
     named[parameter.name] = argument;

@@ -34,6 +34,9 @@ struct ReferenceHooks {
   std::function<void(const AttentionRow &)> observe;
 };
 
+/// Throws an Error of kind Unsupported if the spec calls CUDA C++ that has no twin.
+void requireTwins(const Spec &spec);
+
 /// `arguments` follow `spec.interface().parameters`, have passed its checks, and have their
 /// fallbacks filled in. A float result may be an f64 tensor, which receives it unrounded.
 void runReference(const Spec &spec, std::span<const Argument> arguments,

@@ -86,8 +86,8 @@ public:
         // What depends on the pair holds pair n in lane n.
         .Case([&](attn::PairOp pair) { registers_[pair] = valueInput(Coordinate::Channel); })
         .Case<mlir::arith::ConstantOp, attn::ArgOp, attn::ExtentOp, attn::ReadOp, attn::ReadRangeOp,
-              attn::QueryElementOp, attn::LoadOp, attn::SearchOp, attn::RotateOp, attn::ReduceOp>(
-            [&](auto known) { compile(known); })
+              attn::QueryElementOp, attn::LoadOp, attn::SearchOp, attn::RotateOp, attn::ReduceOp,
+              attn::CallOp>([&](auto known) { compile(known); })
         .Default([&](mlir::Operation *) { compileArithmetic(op); });
   }
 
@@ -177,6 +177,19 @@ private:
                 op.getType().isFloat() ? Cell{.real = number}
                                        : Cell{.integer = static_cast<int64_t>(number)},
                 0);
+  }
+
+  void compile(attn::CallOp op) {
+    mlir::Region &region = op.function().getTwin();
+    if (region.empty())
+      fail(ErrorKind::Internal, "'{}' has no twin to run", op.getCallee().str());
+    mlir::Block &twin = region.front();
+    for (const auto [parameter, input] : llvm::zip_equal(twin.getArguments(), operandsOf(op)))
+      registers_[parameter] = input;
+    for (mlir::Operation &step : twin.without_terminator())
+      add(&step);
+    const size_t result = registerOf(twin.getTerminator()->getOperand(0));
+    registers_[op] = result;
   }
 
   void compile(attn::ExtentOp op) {

@@ -20,7 +20,7 @@ struct Mask::State {
   mlir::OwningOpRef<mlir::ModuleOp> module;
   attn::AttentionOp kernel;
   NamedArguments arguments;
-  /// Both are empty if every key is kept.
+  /// Both are empty if every key is kept, and `keep` also if it has no reference.
   std::optional<ScalarProgram> keep, bounds;
   int64_t history = 0;
 };
@@ -39,10 +39,13 @@ Mask::Mask(const Spec &spec, const Inputs &inputs) : state_(std::make_unique<Sta
 
   state_->kernel = *state_->module->getOps<attn::AttentionOp>().begin();
   state_->arguments = inputs.byName();
-  if (!state_->kernel.getKeep().empty()) {
-    state_->keep.emplace(state_->kernel.getKeep(), state_->arguments);
-    state_->bounds.emplace(state_->kernel.getBounds(), state_->arguments);
-  }
+  mlir::Region &keep = state_->kernel.getKeep();
+  if (keep.empty())
+    return;
+  state_->bounds.emplace(state_->kernel.getBounds(), state_->arguments);
+  if (llvm::none_of(keep.getOps<attn::CallOp>(),
+                    [](attn::CallOp call) { return call.function().getTwin().empty(); }))
+    state_->keep.emplace(keep, state_->arguments);
 }
 
 Mask::~Mask() = default;
@@ -53,9 +56,10 @@ int64_t Mask::groupSize() const { return queryHeads() / state_->kernel.getK().ge
 
 void Mask::choose(int64_t index, const RequestSpan &request) {
   state_->history = request.kvLength - request.qLength;
-  if (!state_->keep)
-    return;
-  for (ScalarProgram *program : {&*state_->keep, &*state_->bounds}) {
+  for (std::optional<ScalarProgram> *optional : {&state_->keep, &state_->bounds}) {
+    std::optional<ScalarProgram> &program = *optional;
+    if (!program)
+      continue;
     program->set(Coordinate::Request, index);
     program->set(Coordinate::QStart, request.qStart);
     program->set(Coordinate::QLen, request.qLength);
@@ -66,7 +70,7 @@ void Mask::choose(int64_t index, const RequestSpan &request) {
 
 bool Mask::keeps(int64_t head, int64_t row, int64_t key) {
   if (!state_->keep)
-    return true;
+    return judge({{head, head}, {row, row}, {key, key}}) != TileKind::Skipped;
   ScalarProgram &keep = *state_->keep;
   keep.set(Coordinate::KHead, head / groupSize());
   keep.set(Coordinate::QHead, head);

@@ -176,10 +176,12 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
   Inputs exact = transformExactly(judge, kernel, 1);
   // Where the spec itself rounds, an error that small may decide which way.
   std::vector<Inputs> nearby;
-  if (llvm::any_of(kernel.getOps(), [](mlir::Operation &op) {
-        return mlir::isa<math::TruncOp, math::FloorOp, math::CeilOp, math::RoundEvenOp>(op) &&
-               op.getResult(0).getType().isF32();
-      }))
+  bool rounds = false;
+  kernel->getParentOp()->walk([&](mlir::Operation *op) {
+    rounds |= mlir::isa<math::TruncOp, math::FloorOp, math::CeilOp, math::RoundEvenOp>(op) &&
+              op->getResult(0).getType().isF32();
+  });
+  if (rounds)
     for (double sign : {-1, 1})
       nearby.push_back(transformExactly(judge, kernel, 1 + sign * 128 * rowError));
 
@@ -241,6 +243,7 @@ VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const 
 
 VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,
                     const Launcher &launch) {
+  requireTwins(spec);
   DeviceInputs onDevice(inputs, device, ordinal);
   launch(onDevice.arguments());
   Inputs after = inputs;

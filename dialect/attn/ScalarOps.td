@@ -73,4 +73,37 @@ def Attn_ReadRangeOp : Attn_Op<"read_range", [Pure, SameVariadicOperandSize]> {
   let assemblyFormat = "$table `[` $first `]` `to` `[` $last `]` attr-dict `:` $stored";
 }
 
+def Attn_FunctionOp : Attn_Op<"function", [IsolatedFromAbove]> {
+  let summary = "A pure scalar function written in CUDA C++";
+  let description = [{
+    It follows, in their module, the kernel that calls it. `source` is the function's body, in which
+    the arguments are named by `inputs`. The `twin`, if not empty, computes the same from its block's
+    arguments. Only the reference runs it: no analysis may assume that the two agree.
+
+    `ptx` is the compiled body as inline PTX, whose `$0` is the result. In it a boolean is an i32.
+    `locals` is PTX for the start of a kernel: the local memory that all copies of the body share.
+  }];
+  let arguments = (ins StrAttr:$name, StrArrayAttr:$inputs, TypeAttrOf<FunctionType>:$signature,
+                       StrAttr:$source, OptionalAttr<StrAttr>:$ptx,
+                       OptionalAttr<StrAttr>:$locals);
+  let regions = (region MaxSizedRegion<1>:$twin);
+  let assemblyFormat = [{
+    $name $inputs `cuda` $source attr-dict `:` $signature (`twin` $twin^)?
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Attn_CallOp : Attn_Op<"call", [Pure]> {
+  let summary = "The value of an `attn.function`";
+  let description = [{ Templates copy it like an `arith` op, so it lasts until tiles are lowered. }];
+  let arguments = (ins StrAttr:$callee, Variadic<Attn_Scalar>:$inputs);
+  let results = (outs Attn_Scalar:$result);
+  let assemblyFormat = "$callee `(` $inputs `)` attr-dict `:` functional-type($inputs, $result)";
+  let extraClassDeclaration = [{
+    /// Null if the module has none of that name.
+    FunctionOp function();
+  }];
+  let hasVerifier = 1;
+}
+
 #endif

@@ -1,5 +1,6 @@
 #include "dialect/attn/Queries.h"
 
+#include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -116,6 +117,41 @@ bool takesPairs(mlir::OpOperand &operand) {
 }
 
 } // namespace
+
+FunctionOp CallOp::function() {
+  if (auto module = (*this)->getParentOfType<mlir::ModuleOp>())
+    for (FunctionOp candidate : module.getOps<FunctionOp>())
+      if (candidate.getName() == getCallee())
+        return candidate;
+  return {};
+}
+
+LogicalResult CallOp::verify() {
+  FunctionOp callee = function();
+  if (!callee || callee.getSignature() !=
+                     mlir::FunctionType::get(getContext(), getInputs().getTypes(), getType()))
+    return emitOpError("names no function of its type");
+  return success();
+}
+
+LogicalResult FunctionOp::verifyRegions() {
+  const mlir::FunctionType type = getSignature();
+  const auto isScalar = [](mlir::Type scalar) { return readType(scalar) == scalar; };
+  if (type.getNumInputs() != getInputs().size() || type.getNumResults() != 1 ||
+      !llvm::all_of(type.getInputs(), isScalar) || !isScalar(type.getResult(0)))
+    return emitOpError("needs a scalar for each input, and one as its result");
+  if (getTwin().empty())
+    return success();
+  mlir::Block &twin = getTwin().front();
+  const auto isArithmetic = [](mlir::Operation &op) {
+    return llvm::is_contained({"arith", "math"}, op.getName().getDialectNamespace());
+  };
+  if (!llvm::isa<YieldOp>(twin.back()) || !llvm::all_of(twin.without_terminator(), isArithmetic) ||
+      !llvm::equal(twin.getArgumentTypes(), type.getInputs()) ||
+      !llvm::equal(twin.back().getOperandTypes(), type.getResults()))
+    return emitOpError("needs a twin of its own type, made of arith and math");
+  return success();
+}
 
 LogicalResult AttentionOp::verify() {
   if (failed(report(*this, checkHeads(getQ(), getK(), getV(), getValuesInKeys()))))

@@ -128,8 +128,10 @@ void Tokens::skipBlock() {
 void Tokens::refuse(std::string_view why, uint32_t line) const {
   if (line == 0)
     line = tokens_[std::max<size_t>(position_, 1) - 1].line;
-  fail(ErrorKind::Unsupported, "the simulator cannot run this PTX: {}\n  PTX line {}: {}", why,
-       line, program_.lineText(line));
+  fail(ErrorKind::Unsupported,
+       "the simulator cannot run this PTX: {}\n  PTX line {}: {}\nhint: only a GPU can run or "
+       "verify this kernel",
+       why, line, program_.lineText(line));
 }
 
 } // namespace treadle::sim

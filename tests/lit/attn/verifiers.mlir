@@ -326,3 +326,26 @@ attn.transform "t" [#attn.parameter<"x" ragged f16 [2, 8]>] -> [] {
   attn.store "x", %1
   attn.yield
 }
+
+// -----
+
+attn.transform "t" [#attn.parameter<"x" ragged f16 [2, 8]>] -> [] {
+  // expected-error @below {{names no function of its type}}
+  %0 = attn.call "f"() : () -> f32
+  attn.store "x", %0
+  attn.yield
+}
+attn.function "f" [] cuda "return 1;" : () -> i32
+
+// -----
+
+// expected-error @below {{needs a scalar for each input, and one as its result}}
+attn.function "f" ["x"] cuda "return x;" : (f16) -> f32
+
+// -----
+
+// expected-error @below {{needs a twin of its own type, made of arith and math}}
+attn.function "f" [] cuda "return 1;" : () -> i32 twin {
+  %0 = attn.coord request
+  attn.yield %0 : i32
+}

@@ -1,0 +1,95 @@
+#include "compiler/cuda/Nvrtc.h"
+
+#include "runtime/Fail.h"
+#include "runtime/Settings.h"
+
+#include <filesystem>
+#include <memory>
+
+namespace treadle {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Declared here so that building needs no nvrtc.h.
+using Program = void *;
+using Code = int;
+constexpr Code compilationError = 6;
+
+class Library {
+public:
+  explicit Library(const std::string &path) : library_(path) {}
+
+  template <typename Result = Code, typename... Args>
+  Result call(std::string_view name, Args... args) const {
+    auto *function = library_.find<Result(Args...)>(fmt::format("nvrtc{}", name).c_str());
+    if (!function)
+      fail(ErrorKind::Unsupported, "NVRTC lacks nvrtc{}", name);
+    return function(args...);
+  }
+
+  /// `what` is "ProgramLog" or "PTX".
+  std::string output(Program program, const std::string &what) const {
+    size_t size = 0;
+    if (call("Get" + what + "Size", program, &size) != 0 || size == 0)
+      return "";
+    std::string text(size, '\0');
+    return call("Get" + what, program, text.data()) == 0 ? text.substr(0, text.find('\0')) : "";
+  }
+
+private:
+  SharedLibrary library_;
+};
+
+} // namespace
+
+std::optional<Nvrtc> Nvrtc::find(const std::string &cudaDirectory) {
+  const std::vector<CudaLibraryFile> files =
+      findCudaLibraries({.cudaDirectory = cudaDirectory}, "nvrtc");
+  return files.empty() ? std::nullopt : std::optional(Nvrtc(files.front()));
+}
+
+std::string Nvrtc::identity() const {
+  // A file's size stands for its version: asking would take longer than a cache hit may.
+  std::error_code error;
+  return fmt::format("NVRTC {}:{}", file_.major, fs::file_size(file_.path, error));
+}
+
+Nvrtc::Output Nvrtc::compile(const std::string &source, std::string_view architecture) const {
+  const Library nvrtc(file_.path);
+  int major = 0;
+  int minor = 0;
+  nvrtc.call("Version", &major, &minor);
+  // NVRTC opens this by name, and so misses it in a folder that is not on the loader's path.
+  const fs::path builtins =
+      fs::path(file_.path)
+          .replace_filename(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+  if (std::error_code error; fs::exists(builtins, error))
+    (void)SharedLibrary(builtins);
+
+  const std::string arch = fmt::format("-arch={}", architecture);
+  std::vector<const char *> options{arch.c_str(), "-std=c++17",
+                                    // ptxas makes a call of each IEEE division or square root.
+                                    "--prec-div=false", "--prec-sqrt=false",
+                                    // A missing return value.
+                                    "--diag-error=117,940"};
+  // Its own cache would start CUDA, which a process that is about to fork must not do.
+  if (std::pair(major, minor) >= std::pair(12, 9))
+    options.push_back("-no-cache");
+
+  Program program = nullptr;
+  const char *const *noHeaders = nullptr;
+  Code code = nvrtc.call("CreateProgram", &program, source.c_str(), "extern function", 0, noHeaders,
+                         noHeaders);
+  const auto destroy = [&](Program *created) { nvrtc.call("DestroyProgram", created); };
+  const std::unique_ptr<Program, decltype(destroy)> owner(program ? &program : nullptr, destroy);
+  if (code == 0)
+    code = nvrtc.call("CompileProgram", program, static_cast<int>(options.size()), options.data());
+  std::string log = program ? nvrtc.output(program, "ProgramLog") : "";
+  if (code != 0 && code != compilationError)
+    fail(ErrorKind::Unsupported, "NVRTC {}.{} ({}) failed for {} with {}:\n{}", major, minor,
+         file_.path, architecture, nvrtc.call<const char *>("GetErrorString", code), log);
+  return {code == 0 ? nvrtc.output(program, "PTX") : "", std::move(log)};
+}
+
+} // namespace treadle
