@@ -77,7 +77,8 @@ private:
 
 Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
   const CompileRequest request = withUsualTraits(spec, partialRequest);
-  const Target &target = Target::named(request.target);
+  Target target = Target::named(request.target);
+  target.ptxVersion = std::max(target.ptxVersion, externPtxVersionOf(spec));
   Variant variant{.target = request.target,
                   .traits = request.traits,
                   .schedule = reportSchedule(kernelOf(spec), request).schedule};

@@ -134,6 +134,12 @@ std::string externCompilerOf(const Spec &spec, const std::string &cudaDirectory)
   return nvrtc ? nvrtc->identity() : "no NVRTC";
 }
 
+int externPtxVersionOf(const Spec &spec) {
+  // The newest that every supported driver loads.
+  constexpr int cuda12 = 80;
+  return spec.module().getOps<attn::FunctionOp>().empty() ? 0 : cuda12;
+}
+
 void compileExternFunctions(mlir::ModuleOp module, const Spec &spec, const Target &target,
                             const std::string &cudaDirectory) {
   auto functions = llvm::to_vector(module.getOps<attn::FunctionOp>());

@@ -54,7 +54,8 @@ size_t wordLength(StringRef text) {
 
 /// The only strings in PTX are pragmas, such as "nounroll".
 size_t pragmaLength(StringRef text) {
-  const StringRef word = text.drop_front().take_while(llvm::isAlnum);
+  const StringRef word =
+      text.drop_front().take_while([](char c) { return isWordCharacter(c) || c == ' '; });
   if (!text.substr(word.size() + 1).starts_with("\""))
     refuse("has a string in its PTX");
   return word.size() + 2;
@@ -259,6 +260,9 @@ private:
   /// A line with these tokens. ptxas has found every other name, so one that the module does not
   /// declare is a special register.
   std::string spelled(Tokens statement) const {
+    // The others are hints, some of which need a later PTX than the kernel's.
+    if (statement[0] == ".pragma" && statement[1] != R"("nounroll")")
+      return "";
     const size_t opcode = opcodeIndex(statement);
     std::string line = "\t";
     for (const auto [index, token] : llvm::enumerate(statement)) {

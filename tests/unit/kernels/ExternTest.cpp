@@ -59,7 +59,9 @@ TEST_P(ExternTest, MayUseTablesLocalArraysAndTheMathsLibrary) {
   const Source source = transform(R"(
       extern fn prime(i: i32) -> f32 twin select(i % 4 == 0, 2, 2 * (i % 4) + 1) {
         static const float primes[] = {2, 3, 5, 7};
-        return primes[i & 3];
+        int mask;
+        asm("bmsk.clamp.b32 %0, 0, 2;" : "=r"(mask));
+        return primes[i & mask];
       }
       extern fn multiple(x: f32, i: i32) -> f32 twin x * (i % 8) {
         float multiples[8];
