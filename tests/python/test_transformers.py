@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
@@ -93,21 +95,28 @@ def test_what_cannot_be_honoured_is_refused():
         model.float()(tokens)
 
 
+def load(name, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16, **options)
+
+
 def pretrained():
     for name in "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2":
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
-            return model, transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+            return name, load(name), tokenizer
         except OSError:
             continue
     pytest.skip("no pretrained model could be downloaded")
 
 
-def test_a_pretrained_model_generates_the_same_greedy_tokens():
-    model, tokenizer = pretrained()
+def test_a_pretrained_model_generates_the_same_greedy_tokens(monkeypatch):
+    name, stock, tokenizer = pretrained()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = ["The capital of France is", "Here is a list of the planets, in order from the Sun:"]
     batch = tokenizer(prompts, padding=True, return_tensors="pt")
-    stock = model.generate(**batch, max_new_tokens=12, do_sample=False)
-    model.set_attn_implementation("treadle")
-    assert model.generate(**batch, max_new_tokens=12, do_sample=False).equal(stock)
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
+    attend = Mock(wraps=treadle.transformers.attend)
+    monkeypatch.setattr(treadle.transformers, "attend", attend)
+    ours = load(name, attn_implementation="treadle")
+    assert ours.generate(**batch, **options).equal(stock.generate(**batch, **options))
+    assert attend.call_count == 12 * ours.config.num_hidden_layers
