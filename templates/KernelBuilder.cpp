@@ -214,9 +214,9 @@ void KernelBuilder::scatter(Val value, const GlobalRows &target) {
                     broadcast(target.valid, column).value(), stepOf(target), target.width);
 }
 
-void KernelBuilder::copyRows(const GlobalRows &source, Val target, bool readOnce) {
+void KernelBuilder::copyRows(const GlobalRows &source, Val target, Val readOnce) {
   create<CopyRowsOp>(broadcast(source.addresses, source.valid.regs()).value(), source.valid.value(),
-                     target.value(), source.width, readOnce);
+                     target.value(), readOnce.value(), source.width);
 }
 
 void KernelBuilder::copyCommit() { create<CopyCommitOp>(); }
@@ -255,6 +255,8 @@ std::vector<Val> KernelBuilder::wait(Val ring, Val step) {
 void KernelBuilder::release(Val ring, Val step, int threads) {
   create<ReleaseOp>(ring.value(), operand(step), threads);
 }
+
+void KernelBuilder::fence() { create<FenceOp>(); }
 
 void KernelBuilder::barrier(Val id, int threads, bool arriveOnly) {
   create<BarrierOp>(operand(id), threads, arriveOnly);

@@ -99,7 +99,7 @@ public:
   void prefetch(Val address, Val valid);
   Val gather(const GlobalRows &source, tile::RegsType type);
   void scatter(Val value, const GlobalRows &target);
-  void copyRows(const GlobalRows &source, Val target, bool readOnce = false);
+  void copyRows(const GlobalRows &source, Val target, Val readOnce = {});
   void copyCommit();
   void copyWait(int pending);
   void copyBox(Val map, llvm::ArrayRef<Val> coordinates, Val target, Val ring, Val step,
@@ -111,6 +111,7 @@ public:
   void commit(Val ring, Val step, int bytes, llvm::ArrayRef<Val> message = {});
   std::vector<Val> wait(Val ring, Val step);
   void release(Val ring, Val step, int threads);
+  void fence();
   void barrier(Val id, int threads, bool arriveOnly = false);
   void syncWarp() { barrier(0, tile::warpSize); }
   void syncBlock() { barrier(0, threads()); }

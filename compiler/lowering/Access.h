@@ -5,8 +5,9 @@
 
 namespace treadle::lowering {
 
-/// What `createpolicy.fractional.L2::evict_first` gives.
-inline constexpr const char *evictFirstPolicy = "0x12F0000000000000";
+/// L2's cache policies, as `createpolicy` gives them.
+inline constexpr int64_t evictFirstPolicy = 0x12F0'0000'0000'0000;
+inline constexpr int64_t usualPolicy = 0x1000'0000'0000'0000;
 
 /// The addresses of a thread's accesses to one shared tile. Most of the work is the same for all
 /// of them, and each keeps a constant part that ptxas folds into the instruction.

@@ -123,16 +123,19 @@ void lower(Lowering &l, CopyRowsOp op) {
   const Val first = l.firstColumn(type);
   Rows rows(l, op, first, perPanel, l.i64(size));
   const SwizzledAddresses addresses(l, op.getTarget(), l.firstRow(type), first * size);
-  const std::string text =
-      op.getReadOnce()
-          ? fmt::format("{{ .reg .b64 policy; mov.b64 policy, {}; cp.async.cg.shared.global."
-                        "L2::cache_hint.L2::128B [$0], [$1], 16, $2, policy; }}",
-                        evictFirstPolicy)
-          : "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;";
-  for (int row = 0; row < type.rowsPerThread(); ++row)
-    for (int column = 0; column < target.getColumns(); column += perPanel)
-      l.ptx(text, {addresses.at(row * type.rowStep(), column * size), rows.address(row, column),
-                   select(rows.valid(row, column), 16, 0)});
+  for (int row = 0; row < type.rowsPerThread(); ++row) {
+    for (int column = 0; column < target.getColumns(); column += perPanel) {
+      Registers inputs{addresses.at(row * type.rowStep(), column * size), rows.address(row, column),
+                       select(rows.valid(row, column), 16, 0)};
+      if (!op.getReadOnce()) {
+        l.ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", inputs);
+        continue;
+      }
+      inputs.push_back(
+          select(l.scalar(op.getReadOnce()), l.i64(evictFirstPolicy), l.i64(usualPolicy)));
+      l.ptx("cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;", inputs);
+    }
+  }
 }
 
 void lower(Lowering &l, PrefetchOp op) {

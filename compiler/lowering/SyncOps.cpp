@@ -114,7 +114,7 @@ void lower(Lowering &l, CopyBoxOp op) {
     extras += ", blocks";
   }
   if (op.getReadOnce()) {
-    text += fmt::format(" mov.b64 policy, {};", evictFirstPolicy);
+    text += fmt::format(" mov.b64 policy, {:#x};", evictFirstPolicy);
     modifiers += ".L2::cache_hint";
     extras += ", policy";
   }
@@ -126,6 +126,8 @@ void lower(Lowering &l, CopyBoxOp op) {
         modifiers, panel * target.panelBytes(), coordinates, extras);
   l.ptx(text + " }", inputs);
 }
+
+void lower(Lowering &l, FenceOp /*op*/) { l.ptx("fence.proxy.async.shared::cta;", {}); }
 
 void lower(Lowering &l, BarrierOp op) {
   if (op.getThreads() == warpSize) {
@@ -156,7 +158,7 @@ void lower(Lowering &l, SetRegistersOp op) {
 } // namespace
 
 bool lowerSyncOp(Lowering &l, Operation &op) {
-  return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, BarrierOp,
+  return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, FenceOp, BarrierOp,
                   ClusterBarrierOp, ShuffleOp, BallotOp, SetRegistersOp>(
       op, [&](auto typed) { lower(l, typed); });
 }

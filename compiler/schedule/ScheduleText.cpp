@@ -46,7 +46,8 @@ void eachField(DecodeSchedule &s, auto visit) {
   visit("decode.blocks_per_sm", s.blocksPerSm);
   visit("decode.heads_together", s.headsTogether);
   visit("decode.least_span", s.leastSpan);
-  visit("decode.evict_first", s.evictFirst);
+  visit("decode.least_busy", s.leastBusy);
+  visit("decode.evict_mb", s.evictMegabytes);
 }
 
 void eachTemplate(AttentionSchedule &schedule, auto visit) {

@@ -70,7 +70,7 @@ def Tile_CopyRowsOp : Tile_CheckedOp<"copy_rows"> {
     fills whole panels. `readOnce` asks L2 to evict the data first.
   }];
   let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Tile_Shared:$target,
-                       I32Attr:$width, UnitAttr:$readOnce);
+                       Optional<I1>:$readOnce, I32Attr:$width);
 }
 
 def Tile_CopyCommitOp : Tile_Op<"copy_commit"> {

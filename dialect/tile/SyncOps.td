@@ -39,6 +39,11 @@ def Tile_ReleaseOp : Tile_Op<"release"> {
   let arguments = (ins Tile_Ring:$ring, I32:$step, I32Attr:$threads);
 }
 
+def Tile_FenceOp : Tile_Op<"fence"> {
+  let summary = "Makes this thread's `tile.store`s visible to `tile.mma_async` and `tile.copy_box`";
+  let assemblyFormat = "attr-dict";
+}
+
 def Tile_BarrierOp : Tile_CheckedOp<"barrier"> {
   let summary = "Waits at a named barrier for `threads` threads, or only arrives there";
   let description = [{ A barrier for 32 threads is this warp's own, and ignores `id`. }];

@@ -52,6 +52,22 @@ void prefetchIndices(KernelBuilder &b, const AttentionProblem &problem) {
     prefetch("page_table", 2, b.threadId() * b.blockCount() + b.blockId());
 }
 
+/// The steps that each block takes. Equally long requests need no splits if that is a whole number
+/// of tiles, which is worth leaving some blocks idle for.
+Val spanOf(KernelBuilder &b, const AttentionProblem &problem, const DecodeSchedule &schedule,
+           Val total) {
+  const Formula spans =
+      fmt::format("max($sms * {} / {}, 1)", schedule.blocksPerSm, schedule.headsTogether);
+  const Formula tiles =
+      fmt::format("max({} * {}, 1)", problem.batch(), problem.k.heads / schedule.headsTogether);
+  const Formula each = fmt::format("cdiv({}, {})", tiles, spans);
+  const Formula isWhole =
+      fmt::format("100 * {} >= {} * {} * {}", tiles, schedule.leastBusy, each, spans);
+  return max(ceilDiv(total * b.param32(fmt::format("{} ? {} : 1", isWhole, each)),
+                     b.param32(fmt::format("{} ? {} : {}", isWhole, tiles, spans))),
+             schedule.leastSpan);
+}
+
 } // namespace
 
 int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule) {
@@ -85,9 +101,11 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   const TableRanges tables;
 
   const Val headLane = b.blockId() % together;
-  const Val span = max(ceilDiv(line.total(), b.blockCount() / together), schedule.leastSpan);
+  const Val span = spanOf(b, problem, schedule, line.total());
   Val position = b.blockId() / together * span;
   const Val end = min(position + span, line.total());
+  const int stepBytes = together * schedule.keys * problem.bytesPerKey();
+  const Val readOnce = line.total() <= b.i64((int64_t{schedule.evictMegabytes} << 20) / stepBytes);
   // Split points depend on the whole batch. Without splits, a tile goes to the span it starts in.
   const Val keepsTilesWhole = b.param32("batch_invariant") != 0;
 
@@ -114,10 +132,13 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
           const Val stop = select(keepsTilesWhole, tileEnd, min(tileEnd, end));
           KeyBlockWalk walk(b, problem, tile.box(problem, schedule.rows), schedule.keys,
                             {blockAt(position), blockAt(stop)}, tables);
-          const Val firstSpan = toI32(tileStart / span);
-          const Val spans = select(keepsTilesWhole, 1, toI32((tileEnd - 1) / span) - firstSpan + 1);
-          merger.finish(tile, attention, attention.attend(tile, walk),
-                        {firstSpan * together + headLane, spans, b.i32(together)});
+          const auto spansIn = [&](Val steps) {
+            return ceilDiv(toI32(steps), toI32(min(span, INT32_MAX)));
+          };
+          const Val before = spansIn(done);
+          const Val spans = before + 1 + spansIn(tileEnd - stop);
+          merger.finish(tile, attention, attention.attend(tile, walk, readOnce),
+                        {b.blockId() - before * together, spans, b.i32(together)}, before);
         });
         position = tileEnd;
       });

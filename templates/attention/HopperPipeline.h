@@ -19,6 +19,8 @@ struct HopperPipeline {
   Val q, k, v;
   /// A slot of `queries` carries its tile, one of `keys` its KeyBlock.
   Val queries, keys, values, blocks;
+  /// The V warp's own, for a request's last block. A slot is free whenever one of `values` is.
+  Val tails;
 
   /// A tile as a message. The last message has a negative first word.
   static constexpr int tileWords = 7;

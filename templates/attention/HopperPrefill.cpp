@@ -9,7 +9,7 @@ namespace {
 
 constexpr int blockSlots = 4;
 constexpr int blockWords = 5;
-/// More than the four rings can take.
+/// More than the rings can take.
 constexpr int ringBytes = 1024;
 
 /// The registers of a producer's thread and of a consumer's. The scheduler needs more than 40 to
@@ -41,7 +41,8 @@ HopperPipeline::HopperPipeline(KernelBuilder &b, const AttentionProblem &problem
       queries(b.ring(schedule.queryBuffers, tileWords, schedule.consumers())),
       keys(b.ring(schedule.stages, 1, schedule.consumers(), schedule.cluster)),
       values(b.ring(schedule.stages, 0, schedule.consumers(), schedule.cluster)),
-      blocks(b.ring(blockSlots, blockWords, 2)) {}
+      blocks(b.ring(blockSlots, blockWords, 2)),
+      tails(b.ring(schedule.stages, 0, 1, schedule.cluster)) {}
 
 std::vector<Val> HopperPipeline::messageOf(const QueryTile &tile) {
   const Request &request = tile.request;

@@ -2,8 +2,6 @@
 #include "templates/attention/PrefillTiles.h"
 #include "templates/attention/Templates.h"
 
-#include <fmt/format.h>
-
 #include <numeric>
 
 namespace treadle {
@@ -18,18 +16,12 @@ TensorMapRecipe queryMap(const HeadsTensor &q, const HopperSchedule &schedule) {
           .box = {panelColumns, schedule.pack, schedule.rows / schedule.pack, 1}};
 }
 
-/// Slots past a request's end may hold NaN, and 0 x NaN is NaN, so they must arrive as zeros. TMA
-/// gives zeros only past the end of an axis. So rows have two axes with one stride: a window as
-/// long as the box, and the row at which that window ends. A box with n live rows starts n before
-/// the window's end.
 TensorMapRecipe keyMap(const HeadsTensor &tensor, int rows) {
-  return {.address = fmt::format("{} - {} * {}", tensor.address(), rows, tensor.rowStride()),
-          .extents = {std::to_string(tensor.dim), std::to_string(rows),
-                      fmt::format("{0} > 0 ? {0} + 1 : 0", tensor.rowCount()),
-                      std::to_string(tensor.heads), tensor.outerCount()},
-          .strides = {tensor.rowStride(), tensor.rowStride(), tensor.headStride(),
-                      tensor.outerStride()},
-          .box = {panelColumns, rows, 1, 1, 1}};
+  return {.address = tensor.address(),
+          .extents = {std::to_string(tensor.dim), tensor.rowCount(), std::to_string(tensor.heads),
+                      tensor.outerCount()},
+          .strides = {tensor.rowStride(), tensor.headStride(), tensor.outerStride()},
+          .box = {panelColumns, rows, 1, 1}};
 }
 
 /// What the scheduler tells the K and V warps.
@@ -43,46 +35,112 @@ struct BlockMessage {
   }
 };
 
-void emitLoader(const HopperPipeline &pipeline, const HeadsTensor &tensor, Val buffer, Val ring,
-                bool forwardsBlock) {
-  KernelBuilder &b = pipeline.b;
-  const AttentionProblem &problem = pipeline.problem;
-  const HopperSchedule &schedule = pipeline.schedule;
-  const int ownKeys = schedule.keys / schedule.cluster;
-  const Val firstOwn = b.blockId() % schedule.cluster * ownKeys;
-  const int rows = boxRows(problem, schedule);
-  const int boxes = ownKeys / rows;
-  const Val map = b.tensorMap(keyMap(tensor, rows));
+/// The warp that loads K, or the one that loads V.
+class Loader {
+public:
+  Loader(const HopperPipeline &pipeline, const HeadsTensor &tensor, Val buffer, Val ring)
+      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), tensor_(tensor),
+        buffer_(buffer), ring_(ring), rows_(boxRows(pipeline.problem, schedule_)),
+        boxes_(schedule_.keys / schedule_.cluster / rows_),
+        firstOwn_(b_.blockId() % schedule_.cluster * (boxes_ * rows_)),
+        map_(b_.tensorMap(keyMap(tensor, rows_))), step_(b_.i32(0)), tailStep_(b_.i32(0)) {}
 
-  Val step = b.i32(0);
-  b.doWhile(step, [&] {
-    const BlockMessage message = BlockMessage::of(b.wait(pipeline.blocks, step));
-    b.release(pipeline.blocks, step, tile::warpSize);
-    b.when(message.block.exists(), [&] {
-      const Val firstKey = message.block.index() * schedule.keys + firstOwn;
-      // Each lane looks up the page of one box, while the slot is still in use.
-      const PageLookup lookup(b, problem, message.request, firstKey + b.lane() % boxes * rows);
-      b.acquire(ring, step);
-      b.commit(ring, step, buffer.shared().bytes(),
-               llvm::ArrayRef(message.block.word).take_front(forwardsBlock ? 1 : 0));
-      const Val outer = lookup.outer();
-      const Val slot = b.slot(buffer, step % schedule.stages);
-      for (int box = 0; box < boxes; ++box) {
-        const Val key = firstKey + box * rows;
-        const Val live = clamp(message.kvLen - key, 0, rows);
-        const Val row = tensor.isPaged() ? key % problem.pageSize : message.kvStart + key;
-        b.copyBox(map, {rows - live, row + live, message.kvHead, b.shuffle(outer, box)},
-                  b.viewRows(slot, firstOwn + box * rows, rows), ring, step, false);
-      }
+  void loadKeys() {
+    forEachBlock([&](const BlockMessage &message, Val outer) {
+      b_.commit(ring_, step_, buffer_.shared().bytes(), message.block.word);
+      copy(message, outer, ring_, step_);
     });
-    step = step + 1;
-    return message.block.exists();
-  });
-  // The block must outlast the other blocks' releases, which land in its shared memory.
-  if (schedule.cluster > 1)
-    for (int slot = 0; slot < schedule.stages; ++slot)
-      b.acquire(ring, step + (slot - 1));
-}
+  }
+
+  /// Slots past a request's end may hold NaN. In K the mask hides them, but in V 0 x NaN is NaN.
+  /// So a box that has some is loaded on a ring of this warp's own, and cleared before it is shown.
+  void loadValues() {
+    forEachBlock([&](const BlockMessage &message, Val outer) {
+      const Val live = message.kvLen - message.block.index() * schedule_.keys;
+      // TMA gives zeros for rows past the tensor's end.
+      const Val endsEarly = tensor_.isPaged()
+                                ? b_.boolean(true)
+                                : message.kvStart + message.kvLen < b_.param32(tensor_.rowCount());
+      const auto load = [&](Val ring, Val step) {
+        b_.commit(ring, step, buffer_.shared().bytes());
+        copy(message, outer, ring, step);
+      };
+      b_.when(
+          live < schedule_.keys && live % rows_ != 0 && endsEarly, tailStep_,
+          [&] {
+            load(p_.tails, tailStep_);
+            b_.wait(p_.tails, tailStep_);
+            clearRows(live, ceilDiv(live, rows_) * rows_);
+            b_.commit(ring_, step_, 0);
+            tailStep_ = tailStep_ + 1;
+          },
+          [&] { load(ring_, step_); });
+    });
+  }
+
+private:
+  /// `fill` gets a free slot, and in each lane one box's index on the outer axis.
+  void forEachBlock(llvm::function_ref<void(const BlockMessage &, Val)> fill) {
+    b_.doWhile({step_, tailStep_}, [&] {
+      const BlockMessage message = BlockMessage::of(b_.wait(p_.blocks, step_));
+      b_.release(p_.blocks, step_, tile::warpSize);
+      b_.when(message.block.exists(), {step_, tailStep_}, [&] {
+        const Val key = firstKey(message) + b_.lane() % boxes_ * rows_;
+        // A box past the request's end is aimed outside the tensor, and arrives as zeros.
+        const Val outer = select(key < message.kvLen,
+                                 PageLookup(b_, p_.problem, message.request, key).outer(), -1);
+        b_.acquire(ring_, step_);
+        fill(message, outer);
+        step_ = step_ + 1;
+      });
+      return message.block.exists();
+    });
+    // The block must outlast the other blocks' releases, which land in its shared memory.
+    if (schedule_.cluster > 1)
+      for (int slot = 0; slot < schedule_.stages; ++slot)
+        b_.acquire(ring_, step_ + slot);
+  }
+
+  void copy(const BlockMessage &message, Val outer, Val ring, Val step) {
+    for (int box = 0; box < boxes_; ++box) {
+      const Val key = firstKey(message) + box * rows_;
+      const Val row = tensor_.isPaged() ? key % p_.problem.pageSize : message.kvStart + key;
+      b_.copyBox(map_, {row, message.kvHead, b_.shuffle(outer, box)},
+                 b_.viewRows(slot(), firstOwn_ + box * rows_, rows_), ring, step, false);
+    }
+  }
+
+  /// `end` is a multiple of 8.
+  void clearRows(Val first, Val end) {
+    constexpr Layout layout{tile::warpSize, 8, 8};
+    const int columns = roundUp(tensor_.dim, panelColumns);
+    const auto clear = [&](Val from, Val to, int rows) {
+      const Val zeros = b_.convert(b_.splat(0.0, rows, columns, layout), tensor_.element);
+      b_.forRange(from, to, rows, {},
+                  [&](Val row) { b_.store(zeros, b_.viewRows(slot(), row, rows)); });
+    };
+    const Val middle = ceilDiv(first, 8) * 8;
+    clear(first, middle, 1);
+    clear(middle, end, 8);
+    b_.fence();
+    b_.syncWarp();
+  }
+
+  Val firstKey(const BlockMessage &message) const {
+    return message.block.index() * schedule_.keys + firstOwn_;
+  }
+  Val slot() { return b_.slot(buffer_, step_ % schedule_.stages); }
+
+  const HopperPipeline &p_;
+  KernelBuilder &b_;
+  const HopperSchedule &schedule_;
+  const HeadsTensor &tensor_;
+  Val buffer_, ring_;
+  /// A box's rows, and the boxes and first row of this block's part of a slot.
+  int rows_, boxes_;
+  Val firstOwn_;
+  Val map_, step_, tailStep_;
+};
 
 } // namespace
 
@@ -91,11 +149,11 @@ int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule) {
 }
 
 void emitKeyLoader(const HopperPipeline &pipeline) {
-  emitLoader(pipeline, pipeline.problem.k, pipeline.k, pipeline.keys, true);
+  Loader(pipeline, pipeline.problem.k, pipeline.k, pipeline.keys).loadKeys();
 }
 
 void emitValueLoader(const HopperPipeline &pipeline) {
-  emitLoader(pipeline, pipeline.problem.v, pipeline.v, pipeline.values, false);
+  Loader(pipeline, pipeline.problem.v, pipeline.v, pipeline.values).loadValues();
 }
 
 void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, int skipTokens) {

@@ -31,9 +31,7 @@ QueryTile PrefillTiles::at(Val number) {
   // A column is the tiles of one pack of heads. Dense requests are alike, so a section may span
   // several; a ragged request has its own sections.
   const int packs = problem_.q.heads / order_.pack;
-  const int keyBytes =
-      problem_.k.dim * problem_.k.elementBytes() + problem_.v.dim * problem_.v.elementBytes();
-  const int cachedKeys = (order_.cacheMegabytes << 20) / keyBytes;
+  const int cachedKeys = (order_.cacheMegabytes << 20) / problem_.bytesPerKey();
   const int packsPerKvHead = problem_.groupSize() / order_.pack;
   Request request;
   Val columns;

@@ -50,6 +50,9 @@ struct AttentionProblem {
 
   int groupSize() const { return q.heads / k.heads; }
   bool valuesInKeys() const { return op.getValuesInKeys(); }
+  int bytesPerKey() const {
+    return k.dim * k.elementBytes() + (valuesInKeys() ? 0 : v.dim * v.elementBytes());
+  }
   Formula batch() const;
   /// Whether Q reaches the tensor cores as it is stored.
   bool copiesQuery() const { return aligned && q.element == operandType && op.getQuery().empty(); }

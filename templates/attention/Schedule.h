@@ -45,8 +45,6 @@ struct WarpTiling : Tiling {
   /// Warps that each accumulate some of V's channels, and repeat the scores.
   int valueWarps = 1;
   int blocksPerSm = 1;
-  /// K and V are the first to leave L2.
-  bool evictFirst = false;
 
   int warps() const { return rowWarps * keyWarps * valueWarps; }
 };
@@ -58,6 +56,11 @@ struct DecodeSchedule : WarpTiling {
   int headsTogether = 1;
   /// The fewest steps that are worth a split of their own.
   int leastSpan = 4;
+  /// Blocks take whole tiles if that keeps at least this percentage of them busy.
+  int leastBusy = 85;
+  /// In a call that reads no more than this, K and V are the first to leave L2, and so spare what
+  /// is there. A longer stream runs slower that way.
+  int evictMegabytes = 320;
 };
 
 /// At most one of the prefill templates, the decode template, or both.

@@ -120,7 +120,7 @@ void SplitMerge::storeShare(const WarpAttention &attention, const Partial &share
 }
 
 void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
-                        Splits splits) {
+                        Splits splits, Val index) {
   storeShare(attention, share);
   const int groupSize = 2 * rowsPerRound();
   const Val warp = b_.warp();
@@ -129,7 +129,6 @@ void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, c
 
   // At each level this warp makes the part with `index` among `splits` from the parts in `group`,
   // or at first from shared memory.
-  Val index = (b_.blockId() - splits.first) / splits.stride;
   Splits group{splits.first, b_.i32(0), splits.stride};
   const auto makeRow = [&](Val row) {
     const Val zero = b_.splat(0.0, 1, 1, rowLayout);

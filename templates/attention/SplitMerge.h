@@ -23,9 +23,10 @@ public:
 
   static int sharedBytes(const AttentionProblem &problem, const WarpTiling &schedule);
 
-  /// Writes the tile's result if this was its last part to finish.
+  /// Writes the tile's result if this was its last part to finish. `index` is this block's
+  /// among the splits.
   void finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
-              Splits splits);
+              Splits splits, Val index);
 
 private:
   void storeShare(const WarpAttention &attention, const Partial &share);

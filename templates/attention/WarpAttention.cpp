@@ -128,7 +128,7 @@ PageLookup WarpAttention::lookUp(const QueryTile &tile, KeyBlock block) {
 }
 
 void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages,
-                             Val slot) {
+                             Val slot, Val readOnce) {
   const Request &request = tile.request;
   const int rows = schedule_.keys / schedule_.warps();
   const Val first = firstCopiedKey(tile, block);
@@ -143,7 +143,7 @@ void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLo
       const Val row = copiesFromOnePage() ? b_.rowIndices(rowOf(first), rows, layout) : rowOf(key);
       b_.copyRows(
           problem_.rows(b_, tensor, pages.outer(), row, tile.kvHead(problem_), key < request.kvLen),
-          target, schedule_.evictFirst);
+          target, readOnce);
       return;
     }
     const tile::RegsType type =
@@ -162,7 +162,7 @@ void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLo
     copy(problem_.v, v_);
 }
 
-Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk) {
+Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Val readOnce) {
   const int stages = schedule_.stages;
   const int warpKeys = schedule_.keys / schedule_.keyWarps;
   const int channels = channelsPerWarp(problem_, schedule_);
@@ -195,7 +195,7 @@ Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk) {
   b_.doWhile({loading, softmax.variables(), values}, [&] {
     b_.copyWait(stages - 2);
     b_.syncBlock();
-    copyKeys(tile, next, pages, slot);
+    b_.when(next.exists(), [&] { copyKeys(tile, next, pages, slot, readOnce); });
     b_.copyCommit();
     slot = select(slot == stages - 1, 0, slot + 1);
     const KeyBlock oldest{inFlight.front()};

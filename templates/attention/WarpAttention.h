@@ -17,7 +17,8 @@ public:
   QueryRows rowsOf(const QueryTile &tile);
 
   /// That share of the attention over the blocks of `walk`. Afterwards shared memory is free.
-  Partial attend(const QueryTile &tile, KeyBlockWalk &walk);
+  /// `readOnce` is for the copies of K and V.
+  Partial attend(const QueryTile &tile, KeyBlockWalk &walk, Val readOnce = {});
 
 private:
   void loadQuery(const QueryTile &tile);
@@ -25,7 +26,8 @@ private:
   /// The first key of a block that this warp copies, and the lookup of its keys' pages.
   Val firstCopiedKey(const QueryTile &tile, KeyBlock block);
   PageLookup lookUp(const QueryTile &tile, KeyBlock block);
-  void copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages, Val slot);
+  void copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages, Val slot,
+                Val readOnce);
   bool copiesFromOnePage() const;
   void forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass);
 

@@ -140,6 +140,8 @@ void loadBox(Warp &warp, int lane, const Instruction &in, int rank, Block &block
   if (!barrier.published && !warp.history.fenced.covers(barrier.initialised()))
     warp.fault(lane, "missing proxy fence: neither fence.proxy.async nor fence.mbarrier_init lies "
                      "between mbarrier.init and this TMA copy");
+  // For elements outside the tensor, the GPU reads the map's base address and drops what it gets.
+  block.global(warp, lane, map.address, 1, 1, /*writes=*/false);
   Coordinates origin{};
   uint64_t rows = 1;
   for (int axis = 0; axis < rank; ++axis) {

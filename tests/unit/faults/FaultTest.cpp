@@ -68,6 +68,13 @@ Subject::Edit delay(const char *first, const char *second) {
 
 void shrinkSharedMemory(Variant &variant) { variant.plan.launches.front().sharedBytes -= 1024; }
 
+/// A base address that lies before K.
+void startKeysEarly(Variant &variant) {
+  for (LaunchArgument &argument : variant.plan.launches.front().arguments)
+    if (argument.tensorMap.address == "k.address")
+      argument.tensorMap.address += " - 16";
+}
+
 struct Fault {
   const char *name;
   Template kind;
@@ -106,6 +113,7 @@ std::vector<Fault> faults() {
        "deadlock.*wait for barrier"},
       {"HopperDescribesTheWrongSwizzle", Hopper,
        replace(R"(1073741888(; mov\.b64 a))", R"(0x80000040\1)"), wrongResult},
+      {"HopperMapsKeysFromOutside", Hopper, startKeysEarly, "out-of-bounds global read of 1 bytes"},
       {"HopperOverrunsSharedMemory", Hopper, shrinkSharedMemory, "out-of-bounds shared access"},
       {"HopperOverrunsItsOutput", Hopper, replace(overrunStore, R"(\1+64)"),
        "out-of-bounds global write .* of (out|lse)"},

@@ -213,7 +213,6 @@ RecordedCase atomics() {
 
 std::vector<RecordedCase> tileCases() {
   using enum DType;
-  constexpr uint64_t before = -uint64_t{1024};
   std::vector<RecordedCase> cases = {
       matrixTranspose(),
       warpProduct(F16),
@@ -236,8 +235,6 @@ std::vector<RecordedCase> tileCases() {
                  {{128, "0 4 1"}, {384, "0 8 2"}, {896, "0 0 3"}, {1152, "0 1 0"}}),
       tensorCopy("box_across_swizzle_rows",
                  {1, 4, 0, {128, 3, 7, 2}, {256, 1024, 8192}, {128, 3, 4, 1}}, {{256, "0 0 5 1"}}),
-      tensorCopy("shifted_base", {2, 3, before, {64, 8, 1 << 20}, {128, 128}, {64, 8, 1}},
-                 {{0, "0 5 3"}, {1024, "0 0 20"}}),
       tensorCopy("stride_zero",
                  {2, 5, 16, {72, 4, 2, 2, 3}, {0, 160, 1024, 4096}, {64, 2, 2, 2, 2}},
                  {{0, "16 1 0 0 2"}}),
