@@ -14,7 +14,7 @@ Axes axesOf(const AttentionSchedule &schedule) {
     return {{"rows=128", "rows=192", "rows=128 q_in_registers=1 q_buffers=1 overlap_tiles=1"},
             {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
             {"", "stages=3", "ping_pong=0", "pack=1", "slack=0", "cluster=2",
-             "q_buffers=1 overlap_tiles=0"}};
+             schedule.hopper->hopeful ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"}};
   if (schedule.portable)
     return {{"rows=64 row_warps=4", "rows=128 row_warps=4", "rows=128 row_warps=8"},
             {"keys=32", "keys=64", "keys=128"},

@@ -1,5 +1,6 @@
 #include "compiler/schedule/ChooseSchedule.h"
 
+#include "dialect/attn/Queries.h"
 #include "templates/attention/Templates.h"
 
 #include <fmt/format.h>
@@ -31,9 +32,31 @@ std::string hopperObstacle(const AttentionProblem &problem) {
   return "";
 }
 
+/// What the spec's `score` adds to the work on each dot product.
+struct ScoreWork {
+  int steps = 0;
+  bool readsTable = false;
+
+  explicit ScoreWork(const AttentionProblem &problem) {
+    llvm::DenseMap<mlir::Value, unsigned> variations;
+    for (mlir::Operation &op : problem.op.getScore().getOps()) {
+      if (op.getNumResults() == 0)
+        continue;
+      unsigned ofOperands = 0;
+      for (const mlir::Value operand : op.getOperands())
+        ofOperands |= variations.lookup(operand);
+      variations[op.getResult(0)] = attn::variationOf(&op, ofOperands);
+      if ((ofOperands & attn::ByKey) != 0) {
+        ++steps;
+        readsTable = readsTable || mlir::isa<attn::ReadOp>(op);
+      }
+    }
+  }
+};
+
 TileOrder chooseOrder(const AttentionProblem &problem) {
   // With no mask all tiles are equally long, so there is nothing to gain from mixing heads.
-  return {std::gcd(problem.groupSize(), 64), problem.op.getKeep().empty() ? 0 : 32};
+  return {std::gcd(problem.groupSize(), 64), problem.op.getKeep().empty() ? 0 : 16};
 }
 
 HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &target) {
@@ -41,7 +64,15 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
   // Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
   s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 ? 192 : 128;
   s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
-  s.overlapTiles = s.consumers() == 2;
+  const ScoreWork score(problem);
+  // Skipping the maximum pays where the softmax takes longer than the products.
+  s.hopeful = !score.readsTable && (s.consumers() == 3 || score.steps > 0);
+  if (s.consumers() == 3) {
+    s.stages = 4;
+    // Three warpgroups leave no registers for a score beside 128 keys.
+    if (score.steps > 0)
+      s.keys = score.readsTable ? 64 : 96;
+  }
   static_cast<TileOrder &>(s) = chooseOrder(problem);
   if (sharedBytes(problem, s) > target.sharedBytesPerBlock) {
     s.queryBuffers = 1;
@@ -72,7 +103,9 @@ DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const T
   s.valueWarps = problem.v.dim > widestPrefillHead ? 2 : 1;
   s.keyWarps = 4 / s.rowWarps;
   s.keys = 64;
-  s.stages = 3;
+  // More than 32 KiB in flight from each of an SM's two blocks makes DRAM slower.
+  constexpr int bytesInFlight = 32 << 10;
+  s.stages = s.keys * problem.bytesPerKey() < bytesInFlight ? 3 : 2;
   for (s.headsTogether = 8; problem.k.heads % s.headsTogether != 0;)
     --s.headsTogether;
 
@@ -91,6 +124,9 @@ DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const T
   }
   s.blocksPerSm =
       std::clamp(blocksThatFit(sharedBytes(problem, s), target), 1, s.warps() > 4 ? 1 : 2);
+  // One block on each SM keeps up with DRAM if it has no conversions to make.
+  if (s.blocksPerSm == 2 && s.rowWarps == 1 && problem.k.elementBytes() == 2 && s.stages == 2)
+    s.leastBusy = 45;
   return s;
 }
 

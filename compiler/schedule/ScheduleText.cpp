@@ -21,6 +21,7 @@ void eachField(HopperSchedule &s, auto visit) {
   visit("q_in_registers", s.queryInRegisters);
   visit("ping_pong", s.pingPong);
   visit("overlap_tiles", s.overlapTiles);
+  visit("hopeful", s.hopeful);
   visit("cluster", s.cluster);
 }
 

@@ -81,16 +81,23 @@ private:
   }
 
   void remainingBlocks(const QueryTile &tile) {
-    const Scoring scoring(b_, problem_, rowsOf(tile));
+    const QueryRows rows = rowsOf(tile);
+    const Scoring scoring(b_, problem_, rows);
     b_.loop(
         running(), [&] { return !block_.isLast(); },
         [&] {
           const Val dots = startScores();
           const Val sums = startValues();
           passTurn();
-          const Val weights = softmax_.weigh(finishScores(dots, scoring, false), scoring);
-          finishValues(sums);
-          weights_ = b_.convert(weights, problem_.operandType);
+          const Val scores = finishScores(dots, scoring, false);
+          if (schedule_.hopeful) {
+            finishValues(sums);
+            weights_ = softmax_.weighHopefully(scores, scoring, rows.valid, problem_.operandType);
+          } else {
+            const Val weights = softmax_.weigh(scores, scoring);
+            finishValues(sums);
+            weights_ = b_.convert(weights, problem_.operandType);
+          }
           values_ = softmax_.rescale(values_);
           step_ = step_ + 1;
         });

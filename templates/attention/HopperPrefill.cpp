@@ -90,9 +90,14 @@ void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
       warp < producerWarps,
       [&] {
         b.setRegisters(registers.first);
-        b.when(warp == 0, [&] { emitScheduler(pipeline, tables, skipTokens); });
-        b.when(warp == 1, [&] { emitKeyLoader(pipeline); });
-        b.when(warp == 2, [&] { emitValueLoader(pipeline); });
+        // One role must not follow another, or ptxas takes the later for divergent.
+        b.when(
+            warp == 0, [&] { emitScheduler(pipeline, tables, skipTokens); },
+            [&] {
+              b.when(
+                  warp == 1, [&] { emitKeyLoader(pipeline); },
+                  [&] { b.when(warp == 2, [&] { emitValueLoader(pipeline); }); });
+            });
       },
       [&] {
         b.setRegisters(registers.second);

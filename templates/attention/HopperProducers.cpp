@@ -82,7 +82,11 @@ private:
   /// `fill` gets a free slot, and in each lane one box's index on the outer axis.
   void forEachBlock(llvm::function_ref<void(const BlockMessage &, Val)> fill) {
     b_.doWhile({step_, tailStep_}, [&] {
-      const BlockMessage message = BlockMessage::of(b_.wait(p_.blocks, step_));
+      // If ptxas knows that the words are uniform, a box takes a third of the instructions.
+      std::vector<Val> words = b_.wait(p_.blocks, step_);
+      for (Val &word : words)
+        word = b_.shuffle(word, 0);
+      const BlockMessage message = BlockMessage::of(words);
       b_.release(p_.blocks, step_, tile::warpSize);
       b_.when(message.block.exists(), {step_, tailStep_}, [&] {
         const Val key = firstKey(message) + b_.lane() % boxes_ * rows_;
@@ -102,12 +106,23 @@ private:
   }
 
   void copy(const BlockMessage &message, Val outer, Val ring, Val step) {
-    for (int box = 0; box < boxes_; ++box) {
+    const auto copyBox = [&](Val box) {
       const Val key = firstKey(message) + box * rows_;
       const Val row = tensor_.isPaged() ? key % p_.problem.pageSize : message.kvStart + key;
       b_.copyBox(map_, {row, message.kvHead, b_.shuffle(outer, box)},
                  b_.viewRows(slot(), firstOwn_ + box * rows_, rows_), ring, step, false);
+    };
+    if (boxes_ == 1) {
+      copyBox(b_.i32(0));
+      return;
     }
+    // ptxas 13.0 would unroll a counted loop, and run out of uniform registers.
+    Val left = b_.ballot(b_.lane() < boxes_);
+    b_.doWhile(left, [&] {
+      copyBox(31 - leadingZeros(left));
+      left = left >> 1;
+      return left != 0;
+    });
   }
 
   /// `end` is a multiple of 8.

@@ -21,7 +21,7 @@ struct TileOrder {
   /// Query heads of one KV head that share a tile.
   int pack = 1;
   /// Heads whose K and V fit in this much of L2 are worked on together.
-  int cacheMegabytes = 32;
+  int cacheMegabytes = 16;
 };
 
 struct HopperSchedule : Tiling, TileOrder {
@@ -31,6 +31,8 @@ struct HopperSchedule : Tiling, TileOrder {
   bool pingPong = true;
   /// A tile's last product and its epilogue overlap the next tile's first step.
   bool overlapTiles = true;
+  /// Weights are computed before their maximum, which is then seldom needed.
+  bool hopeful = false;
   /// Blocks that take neighbouring tiles in step, and each load a part of K and V for all.
   int cluster = 1;
 

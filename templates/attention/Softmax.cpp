@@ -1,5 +1,6 @@
 #include "templates/attention/Softmax.h"
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -75,11 +76,11 @@ Softmax::Softmax(KernelBuilder &b, int rows, int slack)
       offset_(b.splat(0.0, rows, 1, fragment)),
       sum_(b.splat(0.0, rows, fragment.lanes, {fragment.threads, fragment.lanes, 1})) {}
 
-void Softmax::raiseTop(Val &scores, Val threadTop, Val unit) {
+void Softmax::raiseTop(Val &scores, Val threadTop, Val limit, Val unit) {
   KernelBuilder &b = *b_;
   // Each row decides for itself, so that its bits do not depend on its neighbours.
   const Val blockTop = b.reduce(Reduction::Max, threadTop);
-  const Val top = b.map([&] { return select(blockTop > limit_, max(blockTop, top_), top_); });
+  const Val top = b.map([&] { return select(blockTop > limit, max(blockTop, top_), top_); });
   factor_ = b.map([&] { return select(top == top_, 1, exp2((top_ - top) * unit)); });
   sum_ = sum_ * factor_;
   top_ = top;
@@ -94,16 +95,43 @@ void Softmax::raiseTop(Val &scores, Val threadTop, Val unit) {
   b.when(b.any(isHuge), scores, [&] { scores = scores - select(isHuge, top, 0); });
 }
 
+Val Softmax::exponentials(Val scores, Val unit) const {
+  return b_->map([&] { return exp2(fma(scores, unit, offset_)); });
+}
+
 Val Softmax::weigh(Val scores, const Scoring &scoring, bool isFirst) {
   KernelBuilder &b = *b_;
   const Val threadTop = b.reduceInThread(Reduction::Max, scores);
   raised_ = isFirst ? b.boolean(true) : b.any(threadTop > limit_);
   factor_ = b.broadcast(1.0, top_.regs());
   b.when(raised_, {variables(), factor_, scores},
-         [&] { raiseTop(scores, threadTop, scoring.unit()); });
-  const Val weights = b.map([&] { return exp2(fma(scores, scoring.unit(), offset_)); });
+         [&] { raiseTop(scores, threadTop, limit_, scoring.unit()); });
+  const Val weights = exponentials(scores, scoring.unit());
   const Val blockSum = b.reduceInThread(Reduction::Sum, weights);
   sum_ = isFirst ? blockSum : sum_ + blockSum;
+  return weights;
+}
+
+Val Softmax::weighHopefully(Val scores, const Scoring &scoring, Val valid, mlir::Type type) {
+  KernelBuilder &b = *b_;
+  const double largestSum = std::max<double>(std::exp2(slack_), scores.regs().columnsPerThread());
+  Val weights = b.convert(b.broadcast(0.0, scores.regs()), type);
+  Val blockSum = sum_;
+  Val careful = b.any(valid && limit_ == hidden);
+  raised_ = careful;
+  factor_ = b.broadcast(1.0, top_.regs());
+  b.doWhile({variables(), factor_, raised_, careful, scores, weights, blockSum}, [&] {
+    raised_ = careful;
+    b.when(careful, {variables(), factor_, scores}, [&] {
+      raiseTop(scores, b.reduceInThread(Reduction::Max, scores), hidden, scoring.unit());
+    });
+    const Val wide = exponentials(scores, scoring.unit());
+    weights = b.convert(wide, type);
+    blockSum = b.reduceInThread(Reduction::Sum, wide);
+    careful = b.boolean(true);
+    return !raised_ && b.any(valid && blockSum > largestSum);
+  });
+  sum_ = sum_ + blockSum;
   return weights;
 }
 

@@ -46,13 +46,19 @@ public:
 
   /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val scores, const Scoring &scoring, bool isFirst = false);
+  /// The same weights, as `type`. They are computed before the top is known to serve, and again if
+  /// their sum shows that it does not. So most blocks need no maximum.
+  /// Rows that are not `valid` may overflow: they hold other requests' queries, and have no say.
+  Val weighHopefully(Val scores, const Scoring &scoring, Val valid, mlir::Type type);
   /// Brings earlier weighted sums to the scale of the latest weights.
   Val rescale(Val values) const;
   Partial finish(Val values, const Scoring &scoring) const;
   Variables variables() { return {top_, limit_, offset_, sum_}; }
 
 private:
-  void raiseTop(Val &scores, Val threadTop, Val unit);
+  /// Of the rows that have a score above `limit`.
+  void raiseTop(Val &scores, Val threadTop, Val limit, Val unit);
+  Val exponentials(Val scores, Val unit) const;
 
   KernelBuilder *b_;
   int slack_;
