@@ -101,7 +101,8 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   const TableRanges tables;
 
   const Val headLane = b.blockId() % together;
-  const Val span = spanOf(b, problem, schedule, line.total());
+  // ptxas calls a function for a 64-bit division, and would take its result for divergent.
+  const Val span = b.shuffle(spanOf(b, problem, schedule, line.total()), 0);
   Val position = b.blockId() / together * span;
   const Val end = min(position + span, line.total());
   const int stepBytes = together * schedule.keys * problem.bytesPerKey();
@@ -116,14 +117,14 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
         const std::vector<Val> &found = place.details;
         const Request request{place.request, found[2], found[3], found[4], found[5]};
         const RequestWork work(request, {found[0], found[1]}, group, schedule.rows);
-        const Val number = place.offset / work.tileCost;
-        const Val done = place.offset - number * work.tileCost;
+        const Val number = b.shuffle(toI32(place.offset / work.tileCost), 0);
+        const Val done = place.offset - toI64(number) * work.tileCost;
         const Val tileStart = position - done;
         const Val tileEnd = tileStart + work.tileCost;
 
         b.when(!keepsTilesWhole || done == 0, [&] {
-          const Val headSet = toI32(number) / work.tilesPerHead;
-          const Val firstRow = (number - headSet * work.tilesPerHead) * schedule.rows;
+          const Val headSet = number / work.tilesPerHead;
+          const Val firstRow = toI64(number - headSet * work.tilesPerHead) * schedule.rows;
           const QueryTile tile{request, (headSet * together + headLane) * group,
                                toI32(firstRow / group), toI32(firstRow % group), group};
           const auto blockAt = [&](Val point) {

@@ -69,7 +69,7 @@ WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure me
     Val rest = b.materialize(0, total_.type());
     b.forRange(warpSize, batch, warpSize, rest,
                [&](Val first) { rest = rest + measureFrom(first).front(); });
-    total_ = total_ + b.overLanes(rest, tile::operator+);
+    total_ = total_ + b.shuffle(b.overLanes(rest, tile::operator+), 0);
   });
 }
 
