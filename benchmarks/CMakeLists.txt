@@ -1,2 +1,4 @@
 add_executable(warm-call-benchmark WarmCall.cpp)
-target_link_libraries(warm-call-benchmark PRIVATE treadle_runtime_objects treadle_options)
+target_include_directories(warm-call-benchmark SYSTEM PRIVATE
+  ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+target_link_libraries(warm-call-benchmark PRIVATE treadle_internals)

@@ -1,5 +1,6 @@
-// Host time of a warm Kernel::call beside a bare cuLaunchKernel of the same empty kernel, which has
-// attention's interface, three rank-5 tensor maps and 40 scalar parameters. Needs a Hopper GPU.
+// Host time of a warm Kernel::call beside a bare cuLaunchKernel. The kernel has the interface and
+// the launch plan of Llama 3's prefill, and an empty body. Needs a Hopper GPU.
+#include "compiler/Compile.h"
 #include "runtime/Fail.h"
 #include "runtime/Runtime.h"
 #include "runtime/cuda/CudaGpu.h"
@@ -12,65 +13,17 @@ namespace {
 using namespace treadle;
 using Type = LaunchArgument::Type;
 
-constexpr std::array<std::string_view, 4> rowTensors{"q", "k", "v", "out"};
-constexpr int64_t heads = 8;
+constexpr const char *spec = R"(
+  attention empty(q: bf16[32, 128], k: bf16[8, 128], v: bf16[8, 128]) -> bf16 {
+    keep k.pos <= q.pos
+  })";
 constexpr int64_t dim = 128;
-
-Interface makeInterface() {
-  Interface interface{.name = "empty"};
-  Formula aligned = "1";
-  for (const std::string_view name : rowTensors) {
-    interface.parameters.push_back({.name = std::string(name),
-                                    .isTensor = true,
-                                    .dtypes = {DType::BF16},
-                                    .shape = {"q.shape[0]", "", "8", "128"},
-                                    .written = name == "out"});
-    aligned += fmt::format(" && {0}.stride[3] == 2 && {0}.address % 16 == 0", name);
-    for (int axis = 0; axis < 3; ++axis) {
-      aligned += fmt::format(" && {0}.stride[{1}] % 16 == 0 && {0}.stride[{1}] >= 0", name, axis);
-      interface.checks.push_back({fmt::format("{}.shape[{}] < 2147482624", name, axis), "too big"});
-    }
-  }
-  for (const char *name : {"lse", "q_lens", "kv_lens"})
-    interface.parameters.push_back(
-        {.name = name, .isTensor = true, .dtypes = {DType::I32}, .shape = {""}, .optional = true});
-  interface.parameters.push_back({.name = "scale", .dtypes = {DType::F32}, .fallback = 1.0});
-  interface.traits = {{"aligned", aligned},
-                      {"shape_class", "q.shape[1] <= 4 ? 2 : q.shape[1] <= 16 ? 1 : 0"}};
-  return interface;
-}
-
-Launch makeLaunch() {
-  Launch launch{.entry = "empty", .blocks = "min($sms, cdiv(q.shape[1], 128))", .threads = 32};
-  for (const std::string_view name : rowTensors) {
-    const auto of = [&](const char *formula) { return fmt::format(fmt::runtime(formula), name); };
-    if (name != "out")
-      launch.arguments.push_back(
-          {Type::TensorMap,
-           "",
-           {2,
-            of("{}.address"),
-            {"64", of("{}.shape[1]"), "2", "8", of("{}.shape[0]")},
-            {of("{}.stride[1]"), "128", of("{}.stride[2]"), of("{}.stride[0]")},
-            {64, 128, 1, 1, 1}}});
-    for (const char *formula : {"{}.address", "{}.stride[0]", "{}.stride[1]", "{}.stride[2]"})
-      launch.arguments.push_back({Type::I64, of(formula)});
-    for (const char *formula : {"{}.shape[0]", "{}.shape[1]", "cdiv({}.shape[1], 128)",
-                                "max(1, $sms / {}.shape[0])", "{0}.shape[0] * {0}.shape[2]"})
-      launch.arguments.push_back({Type::I32, of(formula)});
-  }
-  for (const char *formula : {"$workspace", "$counters", "lse.address"})
-    launch.arguments.push_back({Type::I64, formula});
-  launch.arguments.push_back({Type::F32, "scale"});
-  return launch;
-}
 
 class EmptyKernel final : public KernelSource {
 public:
-  EmptyKernel() {
-    variant_.plan = {{makeLaunch()}, "$sms * 1024", "16"};
+  EmptyKernel() : spec_(Spec::parse({spec})), variant_(compile(*spec_, {.target = "sm_90a"})) {
     std::string parameters;
-    for (const LaunchArgument &argument : variant_.plan.launches.front().arguments) {
+    for (const LaunchArgument &argument : launch().arguments) {
       const std::string name = fmt::format("p{}", parameters.size());
       parameters += parameters.empty() ? ".param " : ", .param ";
       if (argument.type == Type::TensorMap)
@@ -78,19 +31,20 @@ public:
       else
         parameters += (argument.type == Type::I64 ? ".b64 " : ".b32 ") + name;
     }
-    variant_.ptx = ".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry empty(" +
-                   parameters + ") { ret; }\n";
+    variant_.ptx = ".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry " +
+                   launch().entry + "(" + parameters + ") { ret; }\n";
   }
 
-  const Interface &interface() const override { return interface_; }
-  const Variant &only() const { return variant_; }
+  const Interface &interface() const override { return spec_->interface(); }
+  const std::string &ptx() const { return variant_.ptx; }
+  const Launch &launch() const { return variant_.plan.launches.front(); }
   std::shared_ptr<const Variant> variant(const VariantRequest & /*request*/) override {
     return std::make_shared<Variant>(variant_);
   }
   void runReference(std::span<const Argument> /*arguments*/) override {}
 
 private:
-  Interface interface_ = makeInterface();
+  std::shared_ptr<const Spec> spec_;
   Variant variant_;
 };
 
@@ -111,15 +65,16 @@ double microsecondsPerCall(Gpu &gpu, void *stream, const Call &call) {
   return times[times.size() / 2] / burst;
 }
 
-std::vector<Argument> argumentsFor(Gpu &gpu, int64_t tokens) {
-  std::vector<Argument> arguments;
-  for (size_t i = 0; i < rowTensors.size(); ++i)
-    arguments.emplace_back(Tensor{gpu.allocate(2 * tokens * heads * dim * sizeOf(DType::BF16)),
-                                  DType::BF16,
-                                  4,
-                                  {2, tokens, heads, dim},
-                                  {tokens * heads * dim, heads * dim, dim, 1},
-                                  0});
+std::vector<Argument> argumentsFor(const Kernel &kernel, Gpu &gpu, int64_t tokens) {
+  std::vector<Argument> arguments(kernel.parameters().size());
+  for (const auto &[name, heads] : {std::pair{"q", 32}, {"k", 8}, {"v", 8}, {"out", 32}})
+    arguments[kernel.indexOf(name).value()] =
+        Tensor{gpu.allocate(2 * tokens * heads * dim * sizeOf(DType::BF16)),
+               DType::BF16,
+               4,
+               {2, tokens, heads, dim},
+               {tokens * heads * dim, heads * dim, dim, 1},
+               0};
   return arguments;
 }
 
@@ -135,17 +90,17 @@ void run() {
   CUfunction function = nullptr;
   check(cuda.cuCtxPushCurrent_v2(gpu.context().handle));
   check(cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-  check(cuda.cuModuleLoadDataEx(&module, source->only().ptx.c_str(), 0, nullptr, nullptr));
-  check(cuda.cuModuleGetFunction(&function, module, "empty"));
+  check(cuda.cuModuleLoadDataEx(&module, source->ptx().c_str(), 0, nullptr, nullptr));
+  check(cuda.cuModuleGetFunction(&function, module, source->launch().entry.c_str()));
 
   TensorMap zeros{};
-  std::vector<void *> parameters(source->only().plan.launches.front().arguments.size(), &zeros);
+  std::vector<void *> parameters(source->launch().arguments.size(), &zeros);
   const double bare = microsecondsPerCall(gpu, stream, [&](int) {
     check(cuda.cuLaunchKernel(function, 2, 1, 1, 32, 1, 1, 0, stream, parameters.data(), nullptr));
   });
   fmt::print("{}\n{:<36}{:6.2f} us\n", gpu.info().name, "cuLaunchKernel", bare);
 
-  const std::vector<Argument> first = argumentsFor(gpu, 256);
+  const std::vector<Argument> first = argumentsFor(kernel, gpu, 256);
   const auto alternateWith = [&](const char *label, const std::vector<Argument> &second) {
     const double time = microsecondsPerCall(gpu, stream, [&](int i) {
       kernel.call(i % 2 == 0 ? first : second, {.stream = stream}).value();
@@ -153,8 +108,8 @@ void run() {
     fmt::print("{:<36}{:6.2f} us  {:+.2f}\n", label, time, time - bare);
   };
   alternateWith("Kernel::call, the same tensors", first);
-  alternateWith("Kernel::call, new addresses", argumentsFor(gpu, 256));
-  alternateWith("Kernel::call, new shapes too", argumentsFor(gpu, 200));
+  alternateWith("Kernel::call, new addresses", argumentsFor(kernel, gpu, 256));
+  alternateWith("Kernel::call, new shapes too", argumentsFor(kernel, gpu, 200));
 }
 
 } // namespace

@@ -3,6 +3,8 @@
 #include "dialect/attn/Queries.h"
 #include "templates/attention/Templates.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 #include <fmt/format.h>
 
 #include <numeric>
@@ -36,6 +38,7 @@ std::string hopperObstacle(const AttentionProblem &problem) {
 struct ScoreWork {
   int steps = 0;
   bool readsTable = false;
+  bool callsFunction = false;
 
   explicit ScoreWork(const AttentionProblem &problem) {
     llvm::DenseMap<mlir::Value, unsigned> variations;
@@ -49,6 +52,9 @@ struct ScoreWork {
       if ((ofOperands & attn::ByKey) != 0) {
         ++steps;
         readsTable = readsTable || mlir::isa<attn::ReadOp>(op);
+        callsFunction =
+            callsFunction || mlir::isa<mlir::math::TanhOp, mlir::math::ExpOp, mlir::math::LogOp,
+                                       mlir::math::SqrtOp, attn::CallOp>(op);
       }
     }
   }
@@ -65,8 +71,9 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
   s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 ? 192 : 128;
   s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
   const ScoreWork score(problem);
-  // Skipping the maximum pays where the softmax takes longer than the products.
-  s.hopeful = !score.readsTable && (s.consumers() == 3 || score.steps > 0);
+  // Skipping the maximum pays where plain arithmetic takes longer than the products.
+  s.hopeful = !score.readsTable && !score.callsFunction &&
+              (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
   if (s.consumers() == 3) {
     s.stages = 4;
     // Three warpgroups leave no registers for a score beside 128 keys.

@@ -48,7 +48,7 @@ void eachField(DecodeSchedule &s, auto visit) {
   visit("decode.heads_together", s.headsTogether);
   visit("decode.least_span", s.leastSpan);
   visit("decode.least_busy", s.leastBusy);
-  visit("decode.evict_mb", s.evictMegabytes);
+  visit("decode.short_mb", s.shortMegabytes);
 }
 
 void eachTemplate(AttentionSchedule &schedule, auto visit) {

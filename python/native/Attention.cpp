@@ -29,9 +29,9 @@ constexpr int64_t greatestInt = std::numeric_limits<int>::max();
 /// One call's arguments, and the spec that they ask for.
 class Request {
 public:
-  explicit Request(const nb::args &arguments)
-      : objects_(checked(arguments)), call({object(Stream), object(Workspace), object(BackendName),
-                                            object(Target), object(CheckValues)}) {
+  explicit Request(std::span<PyObject *const> objects)
+      : objects_(objects), call({object(Stream), object(Workspace), object(BackendName),
+                                 object(Target), object(CheckValues)}) {
     for (Slot slot : {Q, K, V})
       values[slot] = call.tensor(names[slot], object(slot));
     for (size_t slot = Window; slot < BatchInvariant; ++slot)
@@ -44,16 +44,10 @@ public:
     describeOutput();
   }
 
-  nb::handle object(size_t slot) const { return PyTuple_GET_ITEM(objects_.ptr(), slot); }
+  nb::handle object(size_t slot) const { return objects_[slot]; }
   bool given(size_t slot) const { return !std::holds_alternative<std::monostate>(values[slot]); }
 
 private:
-  static nb::handle checked(const nb::args &arguments) {
-    if (arguments.size() != SlotCount)
-      throw Error(ErrorKind::Internal, "the treadle package does not match its native module");
-    return arguments;
-  }
-
   Tensor &tensor(Slot slot) {
     auto *found = std::get_if<Tensor>(&values[slot]);
     if (!found)
@@ -171,7 +165,7 @@ private:
     spec.outDType = actual;
   }
 
-  nb::handle objects_;
+  std::span<PyObject *const> objects_;
 
 public:
   Call call;
@@ -223,7 +217,40 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
 }
 
 nb::object Attention::call(const nb::args &arguments) {
-  Request request(arguments);
+  if (arguments.size() != SlotCount)
+    throw Error(ErrorKind::Internal, "the treadle package does not match its native module");
+  return run({PySequence_Fast_ITEMS(arguments.ptr()), SlotCount});
+}
+
+nb::object Attention::tryCall(const nb::tuple &positional, const nb::dict &keywords) {
+  // Never freed: the interpreter may be gone by the time that statics are.
+  static PyObject *const slotOfName = [] {
+    nb::dict slots;
+    for (size_t slot = 0; slot < SlotCount; ++slot)
+      if (slot != OutDType)
+        slots[nb::steal(PyUnicode_InternFromString(std::string(names[slot]).c_str()))] = slot;
+    return slots.release().ptr();
+  }();
+  const auto declined = [] { return nb::borrow(Py_NotImplemented); };
+  const size_t count = positional.size();
+  if (count > Window)
+    return declined();
+  std::array<PyObject *, SlotCount> objects{};
+  objects.fill(Py_None);
+  std::copy_n(PySequence_Fast_ITEMS(positional.ptr()), count, objects.begin());
+  for (const auto [name, value] : keywords) {
+    PyObject *slot = PyDict_GetItem(slotOfName, name.ptr());
+    if (!slot || PyLong_AsSize_t(slot) < count)
+      return declined();
+    objects[PyLong_AsSize_t(slot)] = value.ptr();
+  }
+  if (objects[Q] == Py_None || objects[K] == Py_None || objects[V] == Py_None)
+    return declined();
+  return run(objects);
+}
+
+nb::object Attention::run(std::span<PyObject *const> objects) {
+  Request request(objects);
   std::shared_ptr<const Entry> entry =
       find(request.spec, textOf(names[Schedule], request.object(Schedule)));
   std::vector<Argument> values(entry->kernel.parameters().size());

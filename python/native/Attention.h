@@ -16,6 +16,9 @@ public:
   static std::vector<std::string_view> argumentNames();
   /// Takes the arguments of treadle.attention by position, in the order of argumentNames().
   nb::object call(const nb::args &arguments);
+  /// Takes them as the user gave them, which spares Python the filling in of defaults. Gives
+  /// NotImplemented for a call that does not fit the signature, or that has `out_dtype`.
+  nb::object tryCall(const nb::tuple &positional, const nb::dict &keywords);
   /// After tuning, the kernels that were found before may have an outdated schedule.
   void forget() { kernels_.clear(); }
 
@@ -24,6 +27,7 @@ private:
   /// Every field of an AttentionSpec, and the schedule.
   using Key = std::pair<std::array<int, 28>, std::string>;
 
+  nb::object run(std::span<PyObject *const> objects);
   std::shared_ptr<const Entry> find(const AttentionSpec &spec, std::string_view schedule);
 
   Jit jit_;

@@ -129,6 +129,10 @@ void bindSession(nb::module_ &module) {
            [](Session &session, const nb::args &arguments) {
              return session.attention().call(arguments);
            })
+      .def("try_attention",
+           [](Session &session, const nb::tuple &positional, const nb::dict &keywords) {
+             return session.attention().tryCall(positional, keywords);
+           })
       .def("tune", tune)
       .def("allow_compiling",
            [](Session &session, bool allowed) { session.jit().allowCompiling(allowed); })

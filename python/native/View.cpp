@@ -102,6 +102,10 @@ View viewOfHostMemory(std::string_view name, uintptr_t address, std::string_view
 }
 
 const dlpack::ExchangeTable *exchangeTableOf(nb::handle array) {
+  // The type is kept alive, so that no other can take its address.
+  static std::pair<nb::handle, const dlpack::ExchangeTable *> latest;
+  if (array.type().is(latest.first))
+    return latest.second;
   static PyObject *const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   const char *capsuleName = "dlpack_exchange_api";
   nb::object capsule = nb::getattr(array.type(), attribute, nb::none());
@@ -111,7 +115,10 @@ const dlpack::ExchangeTable *exchangeTableOf(nb::handle array) {
       static_cast<const dlpack::ExchangeTable *>(PyCapsule_GetPointer(capsule.ptr(), capsuleName));
   while (table && table->version.major != 1)
     table = table->older;
-  return table && table->view ? table : nullptr;
+  if (!table || !table->view)
+    return nullptr;
+  std::exchange(latest, {array.type().inc_ref(), table}).first.dec_ref();
+  return table;
 }
 
 DType dtypeNamed(std::string_view name) {

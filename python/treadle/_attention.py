@@ -1,14 +1,31 @@
 """The common attention variants, by keyword."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from treadle._arrays import Array
 from treadle._dtypes import dtype_name
 from treadle._session import session, tracing
 
 _attend = session.attention
+_try_attend = session.try_attention
+_P = ParamSpec("_P")
 
 
+def _with_shortcut(full: Callable[_P, Any]) -> Callable[_P, Any]:
+    """Python takes a microsecond to fill in 28 defaults, so most calls go round `full`."""
+
+    @functools.wraps(full)
+    def attention(*positional: _P.args, **keywords: _P.kwargs) -> Any:
+        if not tracing() and (result := _try_attend(positional, keywords)) is not NotImplemented:
+            return result
+        return full(*positional, **keywords)
+
+    return attention
+
+
+@_with_shortcut
 def attention(
     q: Array,
     k: Array,

@@ -55,16 +55,18 @@ void prefetchIndices(KernelBuilder &b, const AttentionProblem &problem) {
 /// The steps that each block takes. Equally long requests need no splits if that is a whole number
 /// of tiles, which is worth leaving some blocks idle for.
 Val spanOf(KernelBuilder &b, const AttentionProblem &problem, const DecodeSchedule &schedule,
-           Val total) {
+           Val total, Val isShort) {
+  constexpr int leastBusyIfLong = 85;
   const Formula spans =
       fmt::format("max($sms * {} / {}, 1)", schedule.blocksPerSm, schedule.headsTogether);
   const Formula tiles =
       fmt::format("max({} * {}, 1)", problem.batch(), problem.k.heads / schedule.headsTogether);
   const Formula each = fmt::format("cdiv({}, {})", tiles, spans);
-  const Formula isWhole =
-      fmt::format("100 * {} >= {} * {} * {}", tiles, schedule.leastBusy, each, spans);
-  return max(ceilDiv(total * b.param32(fmt::format("{} ? {} : 1", isWhole, each)),
-                     b.param32(fmt::format("{} ? {} : {}", isWhole, tiles, spans))),
+  const Val busy = b.param32(fmt::format("100 * {} / ({} * {})", tiles, each, spans));
+  const Val isWhole = busy >= select(isShort, b.i32(schedule.leastBusy),
+                                     std::max(schedule.leastBusy, leastBusyIfLong));
+  return max(ceilDiv(total * select(isWhole, b.param32(each), 1),
+                     select(isWhole, b.param32(tiles), b.param32(spans))),
              schedule.leastSpan);
 }
 
@@ -101,12 +103,14 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   const TableRanges tables;
 
   const Val headLane = b.blockId() % together;
+  const int stepBytes = together * schedule.keys * problem.bytesPerKey();
+  const Val isShort = line.total() <= b.i64((int64_t{schedule.shortMegabytes} << 20) / stepBytes);
+  // Requests that need more rows may take several tiles, which read the same keys.
+  const Val readOnce = schedule.rowWarps == 1 ? isShort : Val();
   // ptxas calls a function for a 64-bit division, and would take its result for divergent.
-  const Val span = b.shuffle(spanOf(b, problem, schedule, line.total()), 0);
+  const Val span = b.shuffle(spanOf(b, problem, schedule, line.total(), isShort), 0);
   Val position = b.blockId() / together * span;
   const Val end = min(position + span, line.total());
-  const int stepBytes = together * schedule.keys * problem.bytesPerKey();
-  const Val readOnce = line.total() <= b.i64((int64_t{schedule.evictMegabytes} << 20) / stepBytes);
   // Split points depend on the whole batch. Without splits, a tile goes to the span it starts in.
   const Val keepsTilesWhole = b.param32("batch_invariant") != 0;
 

@@ -20,15 +20,15 @@ public:
   void run() {
     if (schedule_.pingPong)
       b_.when(group_ == schedule_.consumers() - 1, [&] { passTurn(); });
-    std::vector<Val> message = b_.wait(p_.queries, tileStep_);
     if (schedule_.overlapTiles)
-      b_.when(message[0] >= 0, [&] { runOverlapped(message); });
+      runOverlapped();
     else
-      runSeparately(message);
+      runSeparately();
   }
 
 private:
-  void runSeparately(std::vector<Val> &message) {
+  void runSeparately() {
+    std::vector<Val> message = b_.wait(p_.queries, tileStep_);
     b_.loop(
         {message, tileStep_, step_}, [&] { return message[0] >= 0; },
         [&] {
@@ -41,23 +41,29 @@ private:
         });
   }
 
-  void runOverlapped(std::vector<Val> &message) {
-    startTile(p_.tileOf(message), nullptr);
-    std::vector<Val> next = message;
+  /// The first round finishes a tile with no rows, and the last starts one. Their products are
+  /// wasted, but separate code for them would take ptxas half as long again.
+  void runOverlapped() {
+    std::vector<Val> earlier = p_.noTile();
+    std::vector<Val> message = earlier;
+    weights_ = b_.convert(b_.splat(0.0, warpRows, schedule_.keys, fragment), problem_.operandType);
+    values_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
+    if (schedule_.queryInRegisters)
+      query_ = b_.convert(b_.splat(0.0, warpRows, problem_.q.paddedDim(), fragment),
+                          problem_.operandType);
     b_.loop(
-        {message, next, tileStep_, schedule_.queryInRegisters ? query_ : Variables(), running()},
+        {earlier, message, tileStep_, schedule_.queryInRegisters ? query_ : Variables(), running()},
+        [&] {
+          message = b_.wait(p_.queries, tileStep_);
+          const QueryTile finished = p_.tileOf(earlier);
+          startTile(p_.tileOf(message), &finished);
+          return message[0] >= 0;
+        },
         [&] {
           remainingBlocks(p_.tileOf(message));
           tileStep_ = tileStep_ + 1;
-          next = b_.wait(p_.queries, tileStep_);
-          return next[0] >= 0;
-        },
-        [&] {
-          const QueryTile finished = p_.tileOf(message);
-          startTile(p_.tileOf(next), &finished);
-          message = next;
+          earlier = message;
         });
-    finishTile(p_.tileOf(message));
   }
 
   /// A tile's first block, beside the last product and the epilogue of the `finished` tile.
@@ -128,13 +134,13 @@ private:
 
   /// The product of the previous step's weights.
   Val startValues() {
-    b_.wait(p_.values, step_ - 1);
-    return b_.mmaAsync(weights_, b_.slot(p_.v, (step_ - 1) % schedule_.stages), values_);
+    b_.wait(p_.values, valueStep());
+    return b_.mmaAsync(weights_, b_.slot(p_.v, valueStep() % schedule_.stages), values_);
   }
 
   void finishValues(Val pending) {
     values_ = b_.mmaWait(pending);
-    b_.release(p_.values, step_ - 1, tile::warpgroupSize);
+    b_.release(p_.values, valueStep(), tile::warpgroupSize);
   }
 
   void write(const QueryTile &tile, const Softmax &softmax) {
@@ -152,6 +158,7 @@ private:
       b_.barrier(1 + (group_ + 1) % schedule_.consumers(), 2 * tile::warpgroupSize, true);
   }
 
+  Val valueStep() const { return step_ + (p_.emptySteps() - 1); }
   Val querySlot() { return b_.slot(p_.q, tileStep_ % schedule_.queryBuffers); }
   QueryRows rowsOf(const QueryTile &tile) {
     return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));

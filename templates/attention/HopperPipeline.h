@@ -26,6 +26,10 @@ struct HopperPipeline {
   static constexpr int tileWords = 7;
   static std::vector<Val> messageOf(const QueryTile &tile);
   QueryTile tileOf(llvm::ArrayRef<Val> message) const;
+  /// The last message: a tile none of whose rows is valid.
+  std::vector<Val> noTile() const;
+  /// Slots with nothing in them that come first in `values`, and last in `keys`.
+  int emptySteps() const { return schedule.overlapTiles ? 1 : 0; }
 };
 
 /// Takes tiles, loads their Q, and tells the K and V warps which blocks to load.

@@ -50,6 +50,12 @@ std::vector<Val> HopperPipeline::messageOf(const QueryTile &tile) {
           request.kvLen, tile.firstHead, tile.firstToken};
 }
 
+std::vector<Val> HopperPipeline::noTile() const {
+  const Val zero = b.i32(0);
+  return messageOf(
+      {{b.i32(-1), zero, zero, zero, zero}, zero, b.i32(-schedule.rows), zero, schedule.pack});
+}
+
 QueryTile HopperPipeline::tileOf(llvm::ArrayRef<Val> message) const {
   // What is known without the message stays a constant, and takes no register.
   const Val zero = b.i32(0);

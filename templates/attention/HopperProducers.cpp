@@ -50,11 +50,14 @@ public:
       b_.commit(ring_, step_, buffer_.shared().bytes(), message.block.word);
       copy(message, outer, ring_, step_);
     });
+    passEmptySlots(b_.i32(0));
+    outlastReaders();
   }
 
   /// Slots past a request's end may hold NaN. In K the mask hides them, but in V 0 x NaN is NaN.
   /// So a box that has some is loaded on a ring of this warp's own, and cleared before it is shown.
   void loadValues() {
+    passEmptySlots({});
     forEachBlock([&](const BlockMessage &message, Val outer) {
       const Val live = message.kvLen - message.block.index() * schedule_.keys;
       // TMA gives zeros for rows past the tensor's end.
@@ -76,18 +79,20 @@ public:
           },
           [&] { load(ring_, step_); });
     });
+    outlastReaders();
   }
 
 private:
   /// `fill` gets a free slot, and in each lane one box's index on the outer axis.
   void forEachBlock(llvm::function_ref<void(const BlockMessage &, Val)> fill) {
+    const Val firstStep = step_;
     b_.doWhile({step_, tailStep_}, [&] {
       // If ptxas knows that the words are uniform, a box takes a third of the instructions.
-      std::vector<Val> words = b_.wait(p_.blocks, step_);
+      std::vector<Val> words = b_.wait(p_.blocks, step_ - firstStep);
       for (Val &word : words)
         word = b_.shuffle(word, 0);
       const BlockMessage message = BlockMessage::of(words);
-      b_.release(p_.blocks, step_, tile::warpSize);
+      b_.release(p_.blocks, step_ - firstStep, tile::warpSize);
       b_.when(message.block.exists(), {step_, tailStep_}, [&] {
         const Val key = firstKey(message) + b_.lane() % boxes_ * rows_;
         // A box past the request's end is aimed outside the tensor, and arrives as zeros.
@@ -99,7 +104,18 @@ private:
       });
       return message.block.exists();
     });
-    // The block must outlast the other blocks' releases, which land in its shared memory.
+  }
+
+  void passEmptySlots(llvm::ArrayRef<Val> message) {
+    for (int i = 0; i < p_.emptySteps(); ++i) {
+      b_.acquire(ring_, step_);
+      b_.commit(ring_, step_, 0, message);
+      step_ = step_ + 1;
+    }
+  }
+
+  /// The other blocks' releases land in this block's shared memory.
+  void outlastReaders() {
     if (schedule_.cluster > 1)
       for (int slot = 0; slot < schedule_.stages; ++slot)
         b_.acquire(ring_, step_ + slot);
@@ -234,7 +250,7 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
 
   post({{-1}, 0, 0, 0, 0});
   b.acquire(pipeline.queries, tileStep);
-  b.commit(pipeline.queries, tileStep, 0, std::vector<Val>(HopperPipeline::tileWords, -1));
+  b.commit(pipeline.queries, tileStep, 0, pipeline.noTile());
 }
 
 } // namespace treadle

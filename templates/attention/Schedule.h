@@ -58,11 +58,11 @@ struct DecodeSchedule : WarpTiling {
   int headsTogether = 1;
   /// The fewest steps that are worth a split of their own.
   int leastSpan = 4;
-  /// Blocks take whole tiles if that keeps at least this percentage of them busy.
+  /// A short call gives each block whole tiles if that keeps this percentage of them busy.
   int leastBusy = 85;
-  /// In a call that reads no more than this, K and V are the first to leave L2, and so spare what
-  /// is there. A longer stream runs slower that way.
-  int evictMegabytes = 320;
+  /// The most that a short call reads. Its K and V are the first to leave L2, and so spare what is
+  /// there. A longer stream runs slower that way.
+  int shortMegabytes = 320;
 };
 
 /// At most one of the prefill templates, the decode template, or both.

@@ -113,15 +113,12 @@ bool WarpAttention::copiesFromOnePage() const {
   return problem_.pageSize % (schedule_.keys / schedule_.warps()) == 0;
 }
 
-Val WarpAttention::firstCopiedKey(const QueryTile &tile, KeyBlock block) {
-  // Where there is no block, every key is past the end.
-  const Val index =
-      select(block.exists(), block.index(), ceilDiv(tile.request.kvLen, schedule_.keys));
-  return index * schedule_.keys + warp_ * (schedule_.keys / schedule_.warps());
+Val WarpAttention::firstCopiedKey(KeyBlock block) {
+  return block.index() * schedule_.keys + warp_ * (schedule_.keys / schedule_.warps());
 }
 
 PageLookup WarpAttention::lookUp(const QueryTile &tile, KeyBlock block) {
-  Val key = firstCopiedKey(tile, block);
+  Val key = firstCopiedKey(block);
   if (!copiesFromOnePage())
     key = b_.rowIndices(key, schedule_.keys / schedule_.warps(), copyLayout(k_));
   return {b_, problem_, tile.request.index, key};
@@ -131,7 +128,7 @@ void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLo
                              Val slot, Val readOnce) {
   const Request &request = tile.request;
   const int rows = schedule_.keys / schedule_.warps();
-  const Val first = firstCopiedKey(tile, block);
+  const Val first = firstCopiedKey(block);
   const auto rowOf = [&](Val key) {
     return problem_.k.isPaged() ? key % problem_.pageSize : request.kvStart + key;
   };

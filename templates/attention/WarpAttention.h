@@ -24,7 +24,7 @@ private:
   void loadQuery(const QueryTile &tile);
   void computeQuery(const QueryTile &tile);
   /// The first key of a block that this warp copies, and the lookup of its keys' pages.
-  Val firstCopiedKey(const QueryTile &tile, KeyBlock block);
+  Val firstCopiedKey(KeyBlock block);
   PageLookup lookUp(const QueryTile &tile, KeyBlock block);
   void copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages, Val slot,
                 Val readOnce);
