@@ -1,6 +1,7 @@
 #include "compiler/lowering/Offsets.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -58,6 +59,18 @@ std::optional<Val> foldComparison(Emitter &e, arith::CmpIOp op, ArrayRef<Val> op
   return std::nullopt;
 }
 
+/// ((base + c) * slope + x) * unit + shift becomes x * unit + (c * step + start), in which a row
+/// shares the step and the start. That halves the cost of a slope along the keys.
+std::optional<Val> foldSlope(Emitter &e, Val sum, Val unit, Val shift) {
+  auto inner = sum.value().getDefiningOp<math::FmaOp>();
+  const std::optional<Offset> offset = inner ? offsetOf(e.wrap(inner.getA())) : std::nullopt;
+  if (!offset)
+    return std::nullopt;
+  const Val step = e.wrap(inner.getB()) * unit;
+  const Val start = fma(offset->base, step, shift);
+  return fma(e.wrap(inner.getC()), unit, fma(static_cast<double>(offset->constant), step, start));
+}
+
 } // namespace
 
 Val withOffset(Val base, int64_t offset) {
@@ -79,6 +92,9 @@ std::optional<Val> foldOffsets(Emitter &e, Operation &op, ArrayRef<Val> operands
     return foldDifference(operands[0], operands[1]);
   if (auto comparison = dyn_cast<arith::CmpIOp>(op))
     return foldComparison(e, comparison, operands);
+  if (auto product = dyn_cast<math::FmaOp>(op);
+      product && product.getFastmath() == arith::FastMathFlags::reassoc)
+    return foldSlope(e, operands[0], operands[1], operands[2]);
   // These two are exact below 2^24. Above it a conversion rounds anyway.
   if (isa<arith::SIToFPOp>(op) && op.getResult(0).getType().isF32())
     if (const std::optional<Offset> offset = offsetOf(operands[0]))

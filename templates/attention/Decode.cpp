@@ -47,6 +47,10 @@ void prefetchIndices(KernelBuilder &b, const AttentionProblem &problem) {
     const Val address = b.param64(name + ".address");
     b.prefetch(address + offset, address != 0 && offset < b.param64(last));
   };
+  // These only warm the translation of addresses.
+  for (const HeadsTensor *tensor : {&problem.q, &problem.k, &problem.v, &problem.out})
+    b.prefetch(b.param64(tensor->address()),
+               b.threadId() == 0 && b.param64(tensor->address()) != 0);
   prefetch("kv_lens", 1, b.threadId());
   if (problem.k.isPaged())
     prefetch("page_table", 2, b.threadId() * b.blockCount() + b.blockId());

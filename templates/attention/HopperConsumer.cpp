@@ -71,12 +71,12 @@ private:
     const Scoring scoring(b_, problem_, rowsOf(tile));
     if (schedule_.queryInRegisters)
       query_ = b_.load(b_.viewRows(querySlot(), warp_ * warpRows, warpRows), fragment);
-    const Val dots = startScores();
+    const Val dots = startDots();
     const Val sums = finished ? startValues() : Val();
     passTurn();
 
     const Softmax earlier = std::exchange(softmax_, Softmax(b_, warpRows, schedule_.slack));
-    const Val weights = softmax_.weigh(finishScores(dots, scoring, true), scoring, true);
+    const Val weights = softmax_.weigh(scoresOf(finishDots(dots, true), scoring), scoring, true);
     if (finished)
       finishValues(sums);
     weights_ = b_.convert(weights, problem_.operandType);
@@ -92,15 +92,16 @@ private:
     b_.loop(
         running(), [&] { return !block_.isLast(); },
         [&] {
-          const Val dots = startScores();
+          const Val pending = startDots();
           const Val sums = startValues();
           passTurn();
-          const Val scores = finishScores(dots, scoring, false);
+          const Val dots = finishDots(pending, false);
           if (schedule_.hopeful) {
             finishValues(sums);
-            weights_ = softmax_.weighHopefully(scores, scoring, rows.valid, problem_.operandType);
+            weights_ = softmax_.weighHopefully(dots, firstKey(), block_.masked(), scoring,
+                                               rows.valid, weights_);
           } else {
-            const Val weights = softmax_.weigh(scores, scoring);
+            const Val weights = softmax_.weigh(scoresOf(dots, scoring), scoring);
             finishValues(sums);
             weights_ = b_.convert(weights, problem_.operandType);
           }
@@ -114,7 +115,7 @@ private:
     write(tile, softmax_);
   }
 
-  Val startScores() {
+  Val startDots() {
     block_.word = b_.wait(p_.keys, step_).front();
     const int groupRows = warpsPerGroup * warpRows;
     const Val query = schedule_.queryInRegisters
@@ -124,12 +125,17 @@ private:
     return b_.mmaAsyncTransposed(query, b_.slot(p_.k, step_ % schedule_.stages));
   }
 
-  Val finishScores(Val pending, const Scoring &scoring, bool isFirst) {
+  Val finishDots(Val pending, bool isFirst) {
     const Val dots = b_.mmaWait(pending);
     b_.release(p_.keys, step_, tile::warpgroupSize);
     b_.when(schedule_.queryInRegisters ? b_.boolean(isFirst) : block_.isLast(),
             [&] { b_.release(p_.queries, tileStep_, tile::warpgroupSize); });
-    return scoring.scores(dots, block_.index() * schedule_.keys, block_.masked());
+    return dots;
+  }
+
+  Val firstKey() const { return block_.index() * schedule_.keys; }
+  Val scoresOf(Val dots, const Scoring &scoring) const {
+    return scoring.scores(dots, firstKey(), block_.masked());
   }
 
   /// The product of the previous step's weights.

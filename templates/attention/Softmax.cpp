@@ -1,5 +1,7 @@
 #include "templates/attention/Softmax.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -28,27 +30,32 @@ Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryR
   anyNegated_ = b.any(isNegated_);
 }
 
-Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
+Val Scoring::evaluate(Expression expression, Val dots, Val firstKey,
+                      llvm::function_ref<Val(Val)> finish) const {
+  const int columns = dots.regs().getColumns();
+  expression.readKeysOnce(bindings_, firstKey, columns);
   Bindings bindings = bindings_;
-  const auto bindKeys = [&] {
-    return bindings.coordinates[attn::Coordinate::KPos] =
-               b_.columnIndices(firstKey, dots.regs().getColumns(), fragment);
-  };
-  const auto evaluate = [&](Expression expression, auto finish) {
-    expression.readKeysOnce(bindings_, firstKey, dots.regs().getColumns());
-    bindKeys();
-    return b_.map([&] { return finish(expression.evaluate(bindings)); });
-  };
   bindings.subject = dots;
-  Val scores = b_.broadcast(evaluate(score_, std::identity()), dots.regs());
+  bindings.coordinates[attn::Coordinate::KPos] = b_.columnIndices(firstKey, columns, fragment);
+  return b_.map([&] { return finish(expression.evaluate(bindings)); });
+}
+
+Val Scoring::plainScores(Val dots, Val firstKey) const {
+  return b_.broadcast(evaluate(score_, dots, firstKey, std::identity()), dots.regs());
+}
+
+Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
+  const int columns = dots.regs().getColumns();
+  Val scores = plainScores(dots, firstKey);
   b_.when(masked || anyNegated_, scores, [&] {
     b_.when(anyNegated_, scores,
             [&] { scores = b_.map([&] { return select(isNegated_, -scores, scores); }); });
     if (!keep_.empty())
-      scores = evaluate(keep_, [&](Val keep) { return select(keep, scores, hidden); });
-    const Val kvLen = bindings.coordinates.at(attn::Coordinate::KvLen);
-    b_.when(firstKey + dots.regs().getColumns() > kvLen, scores, [&] {
-      const Val keys = bindKeys();
+      scores =
+          evaluate(keep_, dots, firstKey, [&](Val keep) { return select(keep, scores, hidden); });
+    const Val kvLen = bindings_.coordinates.at(attn::Coordinate::KvLen);
+    b_.when(firstKey + columns > kvLen, scores, [&] {
+      const Val keys = b_.columnIndices(firstKey, columns, fragment);
       scores = b_.map([&] { return select(keys < kvLen, scores, hidden); });
     });
   });
@@ -96,7 +103,12 @@ void Softmax::raiseTop(Val &scores, Val threadTop, Val limit, Val unit) {
 }
 
 Val Softmax::exponentials(Val scores, Val unit) const {
-  return b_->map([&] { return exp2(fma(scores, unit, offset_)); });
+  return b_->map([&] {
+    const Val exponent = fma(scores, unit, offset_);
+    exponent.value().getDefiningOp<mlir::math::FmaOp>().setFastmath(
+        mlir::arith::FastMathFlags::reassoc);
+    return exp2(exponent);
+  });
 }
 
 Val Softmax::weigh(Val scores, const Scoring &scoring, bool isFirst) {
@@ -112,24 +124,26 @@ Val Softmax::weigh(Val scores, const Scoring &scoring, bool isFirst) {
   return weights;
 }
 
-Val Softmax::weighHopefully(Val scores, const Scoring &scoring, Val valid, mlir::Type type) {
+Val Softmax::weighHopefully(Val dots, Val firstKey, Val masked, const Scoring &scoring, Val valid,
+                            Val weights) {
   KernelBuilder &b = *b_;
-  const double largestSum = std::max<double>(std::exp2(slack_), scores.regs().columnsPerThread());
-  Val weights = b.convert(b.broadcast(0.0, scores.regs()), type);
+  const double largestSum = std::max<double>(std::exp2(slack_), dots.regs().columnsPerThread());
   Val blockSum = sum_;
-  Val careful = b.any(valid && limit_ == hidden);
-  raised_ = careful;
-  factor_ = b.broadcast(1.0, top_.regs());
-  b.doWhile({variables(), factor_, raised_, careful, scores, weights, blockSum}, [&] {
-    raised_ = careful;
-    b.when(careful, {variables(), factor_, scores}, [&] {
-      raiseTop(scores, b.reduceInThread(Reduction::Max, scores), hidden, scoring.unit());
-    });
+  const auto weighScores = [&](Val scores) {
     const Val wide = exponentials(scores, scoring.unit());
-    weights = b.convert(wide, type);
+    weights = b.convert(wide, weights.element());
     blockSum = b.reduceInThread(Reduction::Sum, wide);
-    careful = b.boolean(true);
-    return !raised_ && b.any(valid && blockSum > largestSum);
+  };
+  raised_ = !scoring.isPlain(masked) || b.any(valid && limit_ == hidden);
+  b.when(!raised_, {raised_, weights, blockSum}, [&] {
+    weighScores(scoring.plainScores(dots, firstKey));
+    raised_ = b.any(valid && blockSum > largestSum);
+  });
+  factor_ = b.broadcast(1.0, top_.regs());
+  b.when(raised_, {variables(), factor_, weights, blockSum}, [&] {
+    Val scores = scoring.scores(dots, firstKey, masked);
+    raiseTop(scores, b.reduceInThread(Reduction::Max, scores), hidden, scoring.unit());
+    weighScores(scores);
   });
   sum_ = sum_ + blockSum;
   return weights;

@@ -13,10 +13,16 @@ public:
 
   /// Scores in units of `unit()`, and -inf where hidden.
   Val scores(Val dots, Val firstKey, Val masked) const;
+  /// The same with no branch, for a block that `isPlain`.
+  Val plainScores(Val dots, Val firstKey) const;
+  Val isPlain(Val masked) const { return !(masked || anyNegated_); }
   /// Positive. A score times this is a logit in base 2.
   Val unit() const { return unit_; }
 
 private:
+  Val evaluate(Expression expression, Val dots, Val firstKey,
+               llvm::function_ref<Val(Val)> finish) const;
+
   KernelBuilder &b_;
   Bindings bindings_;
   Expression score_;
@@ -46,10 +52,12 @@ public:
 
   /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val scores, const Scoring &scoring, bool isFirst = false);
-  /// The same weights, as `type`. They are computed before the top is known to serve, and again if
-  /// their sum shows that it does not. So most blocks need no maximum.
-  /// Rows that are not `valid` may overflow: they hold other requests' queries, and have no say.
-  Val weighHopefully(Val scores, const Scoring &scoring, Val valid, mlir::Type type);
+  /// The same weights, in the type and registers of the spent `weights`. They are computed before
+  /// the top is known to serve, and again if their sum shows that it does not. So most blocks need
+  /// no maximum, and the score's arithmetic fills the time that the exponentials take. Rows that
+  /// are not `valid` may overflow: they hold other requests' queries, and have no say.
+  Val weighHopefully(Val dots, Val firstKey, Val masked, const Scoring &scoring, Val valid,
+                     Val weights);
   /// Brings earlier weighted sums to the scale of the latest weights.
   Val rescale(Val values) const;
   Partial finish(Val values, const Scoring &scoring) const;

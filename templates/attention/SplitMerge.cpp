@@ -42,7 +42,11 @@ SplitMerge::SplitMerge(KernelBuilder &b, const AttentionProblem &problem,
   b.kernel().setWorkspaceBytes(
       fmt::format("({}) * {}", blocks, 2 * schedule.rows * rowBytes(problem)));
   b.kernel().setCounterBytes(fmt::format("({}) * {}", blocks, 4 * schedule.warps()));
-  // The first arrival would otherwise wait for DRAM.
+  // The first arrival would otherwise wait for DRAM, and so would the read of a top and a sum,
+  // which fill only part of a sector.
+  const Val row = b.blockId() * (2 * schedule.rows) + b.threadId();
+  b.prefetch(b.param64("$workspace") + row * rowBytes(problem) + valueBytes(problem),
+             b.threadId() < 2 * schedule.rows);
   b.prefetch(b.param64("$counters") + b.blockId() * (4 * schedule.warps()), b.threadId() == 0);
 }
 
