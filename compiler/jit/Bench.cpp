@@ -28,6 +28,10 @@ std::shared_ptr<void> Bench::allocate(size_t bytes) const {
   return {gpu_.allocate(bytes), [&gpu = gpu_](void *memory) { gpu.release(memory); }};
 }
 
+void Bench::prepare(const Kernel &kernel) const {
+  kernel.prepare(onDevice_.arguments(), {.backend = Backend::Cuda, .target = target_}).value();
+}
+
 Measurement Bench::measure(const Kernel &kernel) const {
   CallOptions options{.backend = Backend::Cuda, .target = target_};
   Measurement result{verify(spec_, inputs_, gpu_, ordinal_, launcherOf(kernel, options))};

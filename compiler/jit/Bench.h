@@ -24,6 +24,8 @@ class Bench {
 public:
   Bench(const Spec &spec, const Inputs &inputs, Gpu &gpu, int ordinal, std::string_view target);
 
+  /// Compiles and loads the kernel. Thread-safe. Throws an Error.
+  void prepare(const Kernel &kernel) const;
   /// Each run starts with nothing of the call in the L2 cache. Throws an Error.
   Measurement measure(const Kernel &kernel) const;
 

@@ -4,18 +4,29 @@
 #include "runtime/Fail.h"
 #include "runtime/Runtime.h"
 
+#include "llvm/Support/Threading.h"
+
+#include <deque>
+#include <future>
+
 namespace treadle {
 namespace {
 
 /// A smaller gain over the built-in schedule is as likely to be noise.
 constexpr double winningRatio = 0.99;
 
-Timing timeSchedule(const SpecKernel &kernel, const TuningGround &ground,
+Kernel prepareCandidate(const SpecKernel &kernel, const TuningGround &ground,
+                        const std::string &schedule) {
+  Kernel candidate = kernel.withSchedule(schedule)->callable(ground.traits);
+  ground.prepare(candidate);
+  return candidate;
+}
+
+Timing timeSchedule(std::future<Kernel> &candidate, const TuningGround &ground,
                     const std::string &schedule) {
   Timing timing{.schedule = schedule};
   try {
-    const Measurement measured =
-        ground.measure(kernel.withSchedule(schedule)->callable(ground.traits));
+    const Measurement measured = ground.measure(candidate.get());
     if (!measured.check.passed())
       fail(ErrorKind::Internal, "the kernel's output is wrong: {}", measured.check.summary());
     timing.microseconds = measured.median;
@@ -41,8 +52,21 @@ Tuning searchSchedules(const SpecKernel &kernel, const TuningGround &ground,
   schedules.insert(schedules.begin(), "");
 
   Tuning tuning;
+  std::deque<std::future<Kernel>> batch;
+  const size_t batchSize = llvm::hardware_concurrency().compute_thread_count();
   for (const std::string &schedule : schedules) {
-    const Timing &timing = tuning.candidates.emplace_back(timeSchedule(kernel, ground, schedule));
+    if (batch.empty()) {
+      for (const std::string &next :
+           llvm::ArrayRef(schedules).drop_front(tuning.candidates.size()).take_front(batchSize))
+        batch.push_back(
+            std::async(std::launch::async, [&] { return prepareCandidate(kernel, ground, next); }));
+      // Loading code would disturb the timing.
+      for (const std::future<Kernel> &candidate : batch)
+        candidate.wait();
+    }
+    const Timing &timing =
+        tuning.candidates.emplace_back(timeSchedule(batch.front(), ground, schedule));
+    batch.pop_front();
     const double toBeat =
         std::min(tuning.best.microseconds, winningRatio * tuning.candidates.front().microseconds);
     if (schedule.empty() || (timing.failure.empty() && timing.microseconds < toBeat))
@@ -66,7 +90,8 @@ Tuning tuneOnGpu(SpecKernel &kernel, const Problem &problem, int ordinal, std::s
   const Bench bench(kernel.spec(), inputs, gpu, ordinal, target);
   return searchSchedules(kernel,
                          {gpu.info().name, target, traitsOf(kernel.callable(), inputs.arguments()),
-                          [&](const Kernel &candidate) { return bench.measure(candidate); }},
+                          [&](const Kernel &candidate) { return bench.measure(candidate); },
+                          [&](const Kernel &candidate) { bench.prepare(candidate); }},
                          progress);
 }
 

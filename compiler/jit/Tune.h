@@ -13,6 +13,8 @@ struct TuningGround {
   std::string target;
   TraitValues traits;
   std::function<Measurement(const Kernel &)> measure;
+  /// Compiles a candidate ahead of `measure`. Called from several threads at once.
+  std::function<void(const Kernel &)> prepare = [](const Kernel &) {};
 };
 
 using TuningProgress = decltype(TuneOptions::progress);

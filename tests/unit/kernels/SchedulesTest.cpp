@@ -54,6 +54,21 @@ TEST_P(SchedulesTest, ClustersAreRight) {
               .matchesReference());
 }
 
+TEST_P(SchedulesTest, HopefulWeightsSurviveScoresThatRise) {
+  // Blocks are taken from the last, so a negative slope makes each outgrow the top: now and then,
+  // always, or beyond what f32 holds.
+  const AttentionText text{.parameters = "slope: f32",
+                           .body = "keep k.pos <= q.pos\n"
+                                   "score dot(q, k) / sqrt(D) - slope * (q.pos - k.pos)",
+                           .qType = "f16",
+                           .dim = 128};
+  for (const char *slope : {"-0.02", "-0.3", "-5", "0.01", "40"})
+    EXPECT_TRUE(Trial(Source{.text = text.str(), .schedule = "hopeful=1"},
+                      {.batch = 1, .qLength = 70, .kvLength = 640, .values = {{"slope", slope}}},
+                      {GetParam(), 1})
+                    .matchesReference());
+}
+
 TREADLE_ON_EACH_TARGET(SchedulesTest);
 
 class OtherTargetsTest : public OnEachTarget {};
