@@ -23,11 +23,14 @@ def _parse_arguments() -> argparse.Namespace:
     add("--schedule", action="append", default=[], help="also time this schedule; may be repeated")
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add("--pause", type=float, default=0.3, help="seconds before each timing (default: 0.3)")
+    add("--rounds", type=int, default=3, help="timings, of which the best counts (default: 3)")
     add("--timeout", type=float, default=15, help="seconds until a kernel counts as hung")
     add("--restarts", type=int, default=2, help="how many crashes or hangs to carry on after")
     add("--no-chart", dest="chart", action="store_false", help="for machines without Matplotlib")
     add("--dry-run", action="store_true", help="run tiny cases on the CPU to check the benchmark")
     settings = parser.parse_args()
+    if settings.rounds < 1:
+        parser.error("--rounds must be at least 1")
     for name in settings.sets:
         if name not in names:
             parser.error(f"there is no set {name}; the sets are {', '.join(names)}")

@@ -51,13 +51,17 @@ def _precompile(job: _Job) -> None:
         treadle.prepare(job.make().call)
 
 
-def _measure(job: _Job, pause: float) -> None:
+def _time(run: Run, pause: float) -> float:
+    time.sleep(pause)  # Lets power throttling clear, though not every time.
+    return run.timer(run.call)
+
+
+def _measure(job: _Job, pause: float, rounds: int) -> None:
     record, workload = job.record, job.workload
     run = job.make()
     record.error = run.error(run.call())
     if record.error <= workload.tolerance:
-        time.sleep(pause)  # Lets power throttling clear.
-        microseconds = run.timer(run.call)
+        microseconds = min(_time(run, pause) for _ in range(rounds))
         # Again, because state left behind by one call shows only in the next.
         record.error = run.error(run.call())
     if not record.error <= workload.tolerance:
@@ -95,7 +99,7 @@ def measure(settings: argparse.Namespace, journal: Journal) -> None:
         # Peers and cold starts compile inside their first call.
         faulthandler.dump_traceback_later(settings.timeout if job in ours else 120, exit=True)
         try:
-            _measure(job, settings.pause if setup.on_gpu else 0)
+            _measure(job, *((settings.pause, settings.rounds) if setup.on_gpu else (0, 1)))
         except Exception as error:
             job.record.failure = f"{type(error).__name__}: {error}"
         journal.add(job.record)

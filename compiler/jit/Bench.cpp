@@ -34,7 +34,8 @@ void Bench::prepare(const Kernel &kernel) const {
 
 Measurement Bench::measure(const Kernel &kernel) const {
   CallOptions options{.backend = Backend::Cuda, .target = target_};
-  Measurement result{verify(spec_, inputs_, gpu_, ordinal_, launcherOf(kernel, options))};
+  Measurement result{
+      verify(spec_, inputs_, gpu_, ordinal_, launcherOf(kernel, options), &expected_)};
   if (!result.check.passed())
     return result;
 

@@ -39,6 +39,7 @@ private:
   std::string_view target_;
   DeviceInputs onDevice_;
   std::shared_ptr<void> flush_;
+  mutable ExpectedRows expected_;
 };
 
 } // namespace treadle

@@ -93,7 +93,7 @@ const Tensor &allocateF64(Inputs &inputs, const std::string &name) {
   return inputs.allocate(name, DType::F64, {like.shape.begin(), like.shape.begin() + like.rank});
 }
 
-void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
+void judgeAttention(Judge &judge, attn::AttentionOp kernel, ExpectedRows *known) {
   const Tensor &out = judge.after().tensor("out");
   std::vector<Argument> arguments(judge.before().arguments().begin(),
                                   judge.before().arguments().end());
@@ -119,6 +119,14 @@ void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
   auto indexOf = [&](int64_t request, int64_t token, int64_t head) {
     return out.rank == 4 ? Index{request, token, head} : Index{token, head};
   };
+  const auto compare = [&](Index index, const ExpectedRow &row) {
+    if (lse)
+      judge.compare("lse", *lse, index, row.lse.first, row.lse.second);
+    for (const auto &[value, error] : row.outputs) {
+      judge.compare("out", out, index, value, error);
+      ++index[out.rank - 1];
+    }
+  };
   ErrorModel model(kernel);
   ReferenceHooks hooks;
   bool isFirst = true;
@@ -127,7 +135,12 @@ void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
     judge.allowWriting("out", indexOf(request, token, head), out.shape[out.rank - 1]);
     if (lse)
       judge.allowWriting("lse", indexOf(request, token, head), 1);
-    if (std::exchange(isFirst, false) || random.chance(referenceBudget / work))
+    const bool isSampled = std::exchange(isFirst, false) || random.chance(referenceBudget / work);
+    if (known && known->contains({request, token, head})) {
+      compare(indexOf(request, token, head), known->at({request, token, head}));
+      return false;
+    }
+    if (isSampled)
       return true;
     // A row that was never written, or that read a dead slot, is not left to chance.
     if (std::isnan(elementAt(out, indexOf(request, token, head))) && suspectsLeft-- > 0)
@@ -137,12 +150,13 @@ void judgeAttention(Judge &judge, attn::AttentionOp kernel) {
   };
   hooks.observe = [&](const AttentionRow &row) {
     ErrorModel::RowErrors errors = model.errorsOf(row);
-    Index index = indexOf(row.request, row.token, row.head);
-    if (lse)
-      judge.compare("lse", *lse, index, rowLse, errors.lse + 0x1p-22 * std::abs(rowLse));
-    for (int64_t &channel = index[out.rank - 1]; channel < std::ssize(row.sums); ++channel)
-      judge.compare("out", out, index, row.outputAt(channel, row.sums[channel]),
-                    errors.outputs[channel]);
+    ExpectedRow expected{.lse = {rowLse, errors.lse + 0x1p-22 * std::abs(rowLse)}};
+    for (int64_t channel = 0; channel < std::ssize(row.sums); ++channel)
+      expected.outputs.emplace_back(row.outputAt(channel, row.sums[channel]),
+                                    errors.outputs[channel]);
+    compare(indexOf(row.request, row.token, row.head), expected);
+    if (known)
+      known->emplace(std::array<int64_t, 3>{row.request, row.token, row.head}, std::move(expected));
   };
   runReference(judge.spec(), arguments, hooks);
 }
@@ -232,23 +246,24 @@ std::string VerifyReport::summary() const {
   return text;
 }
 
-VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after) {
+VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after,
+                                  ExpectedRows *known) {
   Judge judge(spec, before, after);
   if (auto attention = mlir::dyn_cast<attn::AttentionOp>(kernelOf(spec)))
-    judgeAttention(judge, attention);
+    judgeAttention(judge, attention, known);
   else
     judgeTransform(judge, mlir::cast<attn::TransformOp>(kernelOf(spec)));
   return judge.finish();
 }
 
 VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,
-                    const Launcher &launch) {
+                    const Launcher &launch, ExpectedRows *known) {
   requireTwins(spec);
   DeviceInputs onDevice(inputs, device, ordinal);
   launch(onDevice.arguments());
   Inputs after = inputs;
   onDevice.download(after);
-  return compareWithReference(spec, inputs, after);
+  return compareWithReference(spec, inputs, after, known);
 }
 
 } // namespace treadle

@@ -3,7 +3,9 @@
 
 #include "compiler/verify/Inputs.h"
 
+#include <array>
 #include <functional>
+#include <map>
 
 namespace treadle {
 
@@ -32,9 +34,18 @@ struct VerifyReport {
   std::string summary() const;
 };
 
+/// A row of attention by the reference: each element's value, and its error before it is stored.
+struct ExpectedRow {
+  std::vector<std::pair<double, double>> outputs;
+  std::pair<double, double> lse;
+};
+/// By request, token and head. Comparisons on the same inputs may share them.
+using ExpectedRows = std::map<std::array<int64_t, 3>, ExpectedRow>;
+
 /// Judges `after`, which a kernel made of `before`. Where attention is too large for the reference
 /// to finish in seconds, a seeded sample of rows is compared.
-VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after);
+VerifyReport compareWithReference(const Spec &spec, const Inputs &before, const Inputs &after,
+                                  ExpectedRows *known = nullptr);
 
 /// Launches a kernel, with whatever target and schedule, on arguments in device memory. Throws an
 /// Error.
@@ -42,6 +53,6 @@ using Launcher = std::function<void(std::span<const Argument>)>;
 
 /// Uploads, launches, downloads and compares. `ordinal` is as for DeviceInputs.
 VerifyReport verify(const Spec &spec, const Inputs &inputs, Device &device, int ordinal,
-                    const Launcher &launch);
+                    const Launcher &launch, ExpectedRows *known = nullptr);
 
 } // namespace treadle

@@ -45,6 +45,16 @@ TEST_F(VerifyTest, NamesTheWorstElement) {
   EXPECT_TRUE(contains(report().summary(), "out[4, 1, 7] is 9, expected")) << report().summary();
 }
 
+TEST_F(VerifyTest, KnownRowsJudgeAsTheReferenceDoes) {
+  ExpectedRows known;
+  EXPECT_TRUE(compareWithReference(*spec, before, after, &known).passed());
+  EXPECT_EQ(known.size(), 5 * 2);
+  storeElement(DType::BF16, addressOf(after.tensor("out"), {4, 1, 7}), 9);
+  VerifyReport again = compareWithReference(*spec, before, after, &known);
+  EXPECT_EQ(again.wrong, 1);
+  EXPECT_EQ(again.summary(), report().summary());
+}
+
 TEST_F(VerifyTest, UnwrittenResultsFail) {
   EXPECT_EQ(compareWithReference(*spec, before, before).wrong, report().compared);
 }
