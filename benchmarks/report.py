@@ -68,6 +68,7 @@ class SetResults:
 
 
 def _draw(sets: list[SetResults], title: str, path: Path) -> None:
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 0.5 + 3.2 * len(sets)), layout="constrained")
@@ -87,7 +88,8 @@ def _draw(sets: list[SetResults], title: str, path: Path) -> None:
         axes.set_xticks(range(len(results.cases)), results.cases, rotation=30, ha="right")
         axes.set(title=results.name, ylabel="Treadle's speed over the other's")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    figure.savefig(path, metadata={"Date": None})
+    with rc_context({"svg.fonttype": "none"}):  # Text as text, not as outlines.
+        figure.savefig(path, metadata={"Date": None})
 
 
 def write_report(records: list[Record], machine: dict[str, str], folder: Path, chart: bool) -> str:
