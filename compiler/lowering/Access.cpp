@@ -79,7 +79,7 @@ Registers loadVector(Lowering &l, const char *space, Val address, Val valid, int
                                        vectorOperand(count), count);
   if (valid.constant() == 1)
     return l.ptx(load, SmallVector<Type>(count, registerType), address);
-  const Registers zeros(count, l.materialize(0, registerType));
+  Registers zeros(count, l.materialize(0, registerType));
   if (valid.constant() == 0)
     return zeros;
   return l.ptxUpdate(fmt::format("@${} {}", count + 1, load), zeros, {address, valid});
