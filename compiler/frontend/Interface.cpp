@@ -69,6 +69,7 @@ Check fitsInIndex(const Formula &count, std::string_view what) {
 
 Trait alignment(const Interface &interface, llvm::ArrayRef<std::string> tensors) {
   std::vector<Formula> conditions;
+  std::vector<Formula> addresses;
   for (const Parameter &tensor : interface.parameters) {
     if (!llvm::is_contained(tensors, tensor.name))
       continue;
@@ -76,12 +77,14 @@ Trait alignment(const Interface &interface, llvm::ArrayRef<std::string> tensors)
     if (std::stoll(tensor.shape.back()) * size % vectorBytes != 0)
       return {trait::aligned, "0", {0}};
     const size_t last = tensor.shape.size() - 1;
-    conditions.push_back(fmt::format("{0}.address % {1} == 0 && {0}.stride[{2}] == {3}",
-                                     tensor.name, vectorBytes, last, size));
+    addresses.push_back(fmt::format("{}.address % {} == 0", tensor.name, vectorBytes));
+    conditions.push_back(fmt::format("{}.stride[{}] == {}", tensor.name, last, size));
     for (size_t axis = 0; axis < last; ++axis)
       conditions.push_back(fmt::format("{0}.stride[{1}] % {2} == 0 && {0}.stride[{1}] >= 0",
                                        tensor.name, axis, vectorBytes));
   }
+  // A warm call evaluates again all that follows the first address.
+  llvm::append_range(conditions, addresses);
   return {trait::aligned, conditions.empty() ? "1" : llvm::join(conditions, " && "), {1}};
 }
 

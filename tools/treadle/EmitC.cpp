@@ -76,7 +76,7 @@ bool isName(std::string_view text) {
 }
 
 /// Names are the only text of a spec that is written as C.
-const std::string &checkedName(const std::string &name) {
+std::string checkedName(const std::string &name) {
   if (!isName(name))
     fail(ErrorKind::Unsupported, "'{}' cannot be part of a name in C", name);
   return name;
@@ -140,7 +140,7 @@ CFiles generateC(const Artifact &artifact, const std::string &stem) {
   std::string declarations;
   std::string definitions;
   for (const CompiledKernel &kernel : artifact.kernels) {
-    const std::string &name = checkedName(kernel.interface.name);
+    const std::string name = checkedName(kernel.interface.name);
     std::string signature = fmt::format("treadle_status {}_launch_{}(", prefix, name);
     std::string arguments;
     for (const Parameter &parameter : kernel.interface.parameters) {
