@@ -8,8 +8,6 @@
 namespace treadle::frontend {
 namespace {
 
-bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
-
 /// A name, or a number such as 1'000.0f.
 size_t wordLength(std::string_view text) {
   const auto continues = [&](size_t at) {

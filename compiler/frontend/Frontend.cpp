@@ -1,6 +1,7 @@
 #include "compiler/frontend/Frontend.h"
 
 #include "compiler/frontend/Kernel.h"
+#include "compiler/frontend/Lexer.h"
 #include "runtime/Fail.h"
 
 #include "mlir/IR/Diagnostics.h"
@@ -100,7 +101,7 @@ void rejectExtern(const SpecSource &source, std::string_view function, const Cud
     for (int line = 1; line < mistake.line && rest.contains('\n'); ++line)
       rest = rest.substr(rest.find('\n') + 1);
     rest = rest.substr(std::min(mistake.column, rest.find('\n')));
-    place.text = rest.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; });
+    place.text = rest.take_while(isNameCharacter);
   }
   Diagnostic{place, printable(mistake.message), mistake.remedy}.raise();
 }

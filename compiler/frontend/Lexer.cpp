@@ -45,8 +45,6 @@ constexpr Mistake mistakes[] = {
     {U"\ufffd", "a byte that is not UTF-8", "remove it, or save the file as UTF-8"},
 };
 
-bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
-
 /// With the spaces and zero-width marks that cannot be seen in an editor, and DOS's end of file.
 bool isBlank(char32_t c) {
   return c == ' ' || (c >= '\t' && c <= '\r') || (c >= 0x2000 && c <= 0x200b) ||

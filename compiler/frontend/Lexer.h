@@ -2,9 +2,13 @@
 
 #include "compiler/frontend/Source.h"
 
+#include "llvm/ADT/StringExtras.h"
+
 #include <cstdint>
 
 namespace treadle::frontend {
+
+inline bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
 
 struct Token {
   /// A reserved word is a Symbol.

@@ -37,7 +37,7 @@ struct RequestWork {
 };
 
 /// Lengths, pages and keys are read one after the other, and each would wait for DRAM.
-void prefetchIndices(KernelBuilder &b, const AttentionProblem &problem) {
+void prefetchInputs(KernelBuilder &b, const AttentionProblem &problem) {
   constexpr int lineBytes = 128;
   const auto prefetch = [&](const std::string &name, int rank, Val thread) {
     Formula last = "0";
@@ -91,7 +91,7 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
                               schedule.blocksPerSm, together));
   WarpAttention attention(b, problem, schedule);
   SplitMerge merger(b, problem, schedule);
-  prefetchIndices(b, problem);
+  prefetchInputs(b, problem);
   WorkLine line(b, problem, [&](const Request &request) {
     const RequestWork work(request, blocksOf(b, problem, request, schedule.keys), group,
                            schedule.rows);
