@@ -10,6 +10,13 @@
 #include <latch>
 #include <thread>
 
+/// MLIR is not instrumented, so ThreadSanitizer cannot see the reference count that orders a
+/// thread's exit before the end of a context that it used.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" __attribute__((visibility("default"))) const char *__tsan_default_suppressions() {
+  return "race:mlir::ThreadLocalCache";
+}
+
 namespace treadle::test {
 namespace {
 
