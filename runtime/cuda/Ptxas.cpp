@@ -10,7 +10,6 @@
 #include <cerrno>
 #include <charconv>
 #include <filesystem>
-#include <future>
 
 namespace treadle {
 namespace {
@@ -86,23 +85,20 @@ std::string versionIn(std::string_view banner) {
 Assembly runPtxas(const std::string &program, int newestMajor, const std::string &ptx,
                   const std::string &architecture) {
   const TemporaryFolder folder;
-  const std::string input = folder / "kernel.ptx";
-  const std::string output = folder / "kernel.cubin";
-  replaceFile(input, ptx);
-  // Starting ptxas is slow enough that its version is asked for meanwhile.
-  std::future<std::string> log = std::async(std::launch::async | std::launch::deferred, [&] {
-    return runCommand({program, "-v", "-arch=" + architecture, input, "-o", output},
-                      folder / "log");
-  });
-  const std::string version = versionIn(runCommand({program, "--version"}, folder / "version"));
+  const std::string version = versionIn(runCommand({program, "--version"}, folder / "log"));
   int major = 0;
   std::from_chars(version.data(), version.data() + version.size(), major);
   if (major < 12 || major > newestMajor)
     fail(ErrorKind::Unsupported,
-         "{} is version '{}', which is older than CUDA 12 or newer than the driver", program,
-         version);
-  std::string text = log.get();
-  return {readFile(output, maxOutputBytes), std::move(text), "ptxas " + version};
+         "{} is version '{}', which is older than CUDA 12 or newer than "
+         "the driver",
+         program, version);
+  const std::string input = folder / "kernel.ptx";
+  const std::string output = folder / "kernel.cubin";
+  replaceFile(input, ptx);
+  std::string log =
+      runCommand({program, "-v", "-arch=" + architecture, input, "-o", output}, folder / "log");
+  return {readFile(output, maxOutputBytes), std::move(log), "ptxas " + version};
 }
 
 } // namespace treadle
