@@ -2,6 +2,7 @@
 
 #include "runtime/Fail.h"
 #include "runtime/Settings.h"
+#include "runtime/cuda/ToolLibrary.h"
 
 #include <filesystem>
 #include <memory>
@@ -15,31 +16,6 @@ namespace fs = std::filesystem;
 using Program = void *;
 using Code = int;
 constexpr Code compilationError = 6;
-
-class Library {
-public:
-  explicit Library(const std::string &path) : library_(path) {}
-
-  template <typename Result = Code, typename... Args>
-  Result call(std::string_view name, Args... args) const {
-    auto *function = library_.find<Result(Args...)>(fmt::format("nvrtc{}", name).c_str());
-    if (!function)
-      fail(ErrorKind::Unsupported, "NVRTC lacks nvrtc{}", name);
-    return function(args...);
-  }
-
-  /// `what` is "ProgramLog" or "PTX".
-  std::string output(Program program, const std::string &what) const {
-    size_t size = 0;
-    if (call("Get" + what + "Size", program, &size) != 0 || size == 0)
-      return "";
-    std::string text(size, '\0');
-    return call("Get" + what, program, text.data()) == 0 ? text.substr(0, text.find('\0')) : "";
-  }
-
-private:
-  SharedLibrary library_;
-};
 
 } // namespace
 
@@ -56,7 +32,7 @@ std::string Nvrtc::identity() const {
 }
 
 Nvrtc::Output Nvrtc::compile(const std::string &source, std::string_view architecture) const {
-  const Library nvrtc(file_.path);
+  const ToolLibrary nvrtc(file_.path, "NVRTC", "nvrtc");
   int major = 0;
   int minor = 0;
   nvrtc.call("Version", &major, &minor);
@@ -85,11 +61,11 @@ Nvrtc::Output Nvrtc::compile(const std::string &source, std::string_view archite
   const std::unique_ptr<Program, decltype(destroy)> owner(program ? &program : nullptr, destroy);
   if (code == 0)
     code = nvrtc.call("CompileProgram", program, static_cast<int>(options.size()), options.data());
-  std::string log = program ? nvrtc.output(program, "ProgramLog") : "";
+  std::string log = program ? nvrtc.text(program, "ProgramLog") : "";
   if (code != 0 && code != compilationError)
     fail(ErrorKind::Unsupported, "NVRTC {}.{} ({}) failed for {} with {}:\n{}", major, minor,
          file_.path, architecture, nvrtc.call<const char *>("GetErrorString", code), log);
-  return {code == 0 ? nvrtc.output(program, "PTX") : "", std::move(log)};
+  return {code == 0 ? nvrtc.text(program, "PTX") : "", std::move(log)};
 }
 
 } // namespace treadle
