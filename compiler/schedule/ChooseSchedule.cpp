@@ -41,15 +41,12 @@ struct ScoreWork {
   bool callsFunction = false;
 
   explicit ScoreWork(const AttentionProblem &problem) {
-    llvm::DenseMap<mlir::Value, unsigned> variations;
+    const auto variations = attn::variationsIn(problem.op.getScore());
+    const auto variesByKey = [&](mlir::Value value) {
+      return (variations.lookup(value) & attn::ByKey) != 0;
+    };
     for (mlir::Operation &op : problem.op.getScore().getOps()) {
-      if (op.getNumResults() == 0)
-        continue;
-      unsigned ofOperands = 0;
-      for (const mlir::Value operand : op.getOperands())
-        ofOperands |= variations.lookup(operand);
-      variations[op.getResult(0)] = attn::variationOf(&op, ofOperands);
-      if ((ofOperands & attn::ByKey) != 0) {
+      if (op.getNumResults() != 0 && llvm::any_of(op.getOperands(), variesByKey)) {
         ++steps;
         readsTable = readsTable || mlir::isa<attn::ReadOp>(op);
         callsFunction =

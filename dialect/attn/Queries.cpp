@@ -118,16 +118,17 @@ unsigned variationOf(mlir::Operation *op, unsigned ofOperands, ParameterAttr loa
       .Default(ofOperands);
 }
 
-llvm::DenseMap<mlir::Value, unsigned> variationsIn(TransformOp transform) {
+llvm::DenseMap<mlir::Value, unsigned> variationsIn(mlir::Region &region) {
   llvm::DenseMap<mlir::Value, unsigned> variations;
-  for (mlir::Operation &op : transform.getBody().front()) {
+  for (mlir::Operation &op : region.getOps()) {
     unsigned ofOperands = 0;
     for (const mlir::Value operand : op.getOperands())
       ofOperands |= variations.lookup(operand);
     auto load = llvm::dyn_cast<LoadOp>(op);
     for (const mlir::Value result : op.getResults())
-      variations[result] = variationOf(
-          &op, ofOperands, load ? findParameter(transform, load.getTensor()) : ParameterAttr());
+      variations[result] = variationOf(&op, ofOperands,
+                                       load ? findParameter(region.getParentOp(), load.getTensor())
+                                            : ParameterAttr());
   }
   return variations;
 }

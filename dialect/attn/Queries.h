@@ -52,7 +52,8 @@ enum Variation : uint8_t {
 /// What `op`'s result varies with, given the union of what its operands do. In a transform the
 /// request counts as part of the token.
 unsigned variationOf(mlir::Operation *op, unsigned ofOperands, ParameterAttr loaded = {});
-llvm::DenseMap<mlir::Value, unsigned> variationsIn(TransformOp transform);
+/// Of a transform's body, or of one of attention's regions.
+llvm::DenseMap<mlir::Value, unsigned> variationsIn(mlir::Region &region);
 
 /// How a spec spells `op` if the region of `attn.attention` of this name cannot hold it, else "".
 std::string misplacedIn(llvm::StringRef region, mlir::Operation *op);

@@ -204,7 +204,7 @@ Verdict checkStore(StoreOp store) {
   if (Verdict broken = checkInputs(store))
     return broken;
   const std::string name = store.getTensor().str();
-  const auto variations = variationsIn(transform);
+  const auto variations = variationsIn(transform.getBody());
   if (target.getShape().size() == 1 && (variations.lookup(store.getValue()) & ByChannel) != 0)
     return Violation{name, fmt::format("'{}' has one value per head, but is given a row", name),
                      "reduce the row with row_sum, row_mean or row_max"};

@@ -191,7 +191,7 @@ LogicalResult TransformOp::verifyRegions() {
   mlir::Block &body = getBody().front();
   if (failed(verifyBlock(*this, "body", body, {})))
     return failure();
-  const auto variations = variationsIn(*this);
+  const auto variations = variationsIn(getBody());
   for (mlir::Operation &op : body) {
     if (!belongsInTransform(&op))
       return op.emitOpError("cannot be in a transform");

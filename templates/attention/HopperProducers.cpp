@@ -87,7 +87,7 @@ private:
   void forEachBlock(llvm::function_ref<void(const BlockMessage &, Val)> fill) {
     const Val firstStep = step_;
     b_.doWhile({step_, tailStep_}, [&] {
-      // If ptxas knows that the words are uniform, a box takes a third of the instructions.
+      // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
       std::vector<Val> words = b_.wait(p_.blocks, step_ - firstStep);
       for (Val &word : words)
         word = b_.shuffle(word, 0);

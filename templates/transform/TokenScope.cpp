@@ -44,7 +44,7 @@ Val searchEach(KernelBuilder &b, const Table &table, Val sought) {
 } // namespace
 
 TokenScope::TokenScope(KernelBuilder &b, attn::TransformOp transform, Val index)
-    : b(b), transform_(transform), variations_(attn::variationsIn(transform)),
+    : b(b), transform_(transform), variations_(attn::variationsIn(transform.getBody())),
       dense_(attn::leaderOf(transform).getKind() == attn::ParameterKind::Dense), request_(b.i32(0)),
       token_(index) {
   if (dense_) {
