@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from functools import partial
 
@@ -11,10 +12,17 @@ import treadle
 from treadle import _compose
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def pytest_configure(config):
+    """Each run starts cold and leaves the user's caches alone.
+
+    A fixture would come too late: a module that compiles a spec as it is imported fixes the
+    settings for the whole process.
+    """
+    caches = tempfile.TemporaryDirectory(prefix="treadle-tests-")
+    config.add_cleanup(caches.cleanup)
+    os.environ["TREADLE_CACHE_DIR"] = f"{caches.name}/treadle"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{caches.name}/inductor"
     torch.set_num_threads(1)
-    os.environ["TREADLE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,6 +82,13 @@ def test_wrong_arguments_are_named():
         kernel(q, k, v, q=q)
     with pytest.raises(treadle.ArgumentError, match="'v'"):
         kernel(q, k)
+
+
+def test_code_is_kept_in_the_folder_that_the_environment_names():
+    folder = Path(os.environ["TREADLE_CACHE_DIR"])
+    before = set(folder.glob("*.treadle"))
+    treadle.prepare(treadle.compile(SPEC, constants={"window": 17}, backend="simulator"), *inputs())
+    assert len(set(folder.glob("*.treadle")) - before) == 1
 
 
 def test_prepare_compiles_and_launches_nothing():
