@@ -1,6 +1,7 @@
 #include "runtime/Fail.h"
 #include "runtime/cuda/Tools.h"
 #include "runtime/support/Files.h"
+#include "runtime/support/GrowingList.h"
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -80,12 +81,33 @@ std::string versionIn(std::string_view banner) {
   return std::string(banner.substr(0, banner.find('\n')));
 }
 
+/// Each file is asked once, which saves later compiles a process each.
+const std::string &versionOf(const std::string &program, const std::string &logPath) {
+  struct Known {
+    std::string program;
+    fs::file_time_type written;
+    std::string version;
+  };
+  // Never destroyed: other threads may still compile when the process exits.
+  static auto *const known = new GrowingList<Known>;
+  std::error_code ignored;
+  const fs::file_time_type written = fs::last_write_time(program, ignored);
+  const auto matches = [&](const Known &other) {
+    return other.program == program && other.written == written;
+  };
+  if (const Known *found = known->find(matches))
+    return found->version;
+  std::string version = versionIn(runCommand({program, "--version"}, logPath));
+  return known->add(std::make_unique<Known>(Known{program, written, std::move(version)}), matches)
+      .version;
+}
+
 } // namespace
 
 Assembly runPtxas(const std::string &program, int newestMajor, const std::string &ptx,
                   const std::string &architecture) {
   const TemporaryFolder folder;
-  const std::string version = versionIn(runCommand({program, "--version"}, folder / "log"));
+  const std::string &version = versionOf(program, folder / "log");
   int major = 0;
   std::from_chars(version.data(), version.data() + version.size(), major);
   if (major < 12 || major > newestMajor)

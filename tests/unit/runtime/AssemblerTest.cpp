@@ -1,7 +1,10 @@
 #include "runtime/cuda/Assembler.h"
 #include "runtime/Fail.h"
+#include "runtime/cuda/Tools.h"
+#include "runtime/support/Files.h"
 #include "tests/unit/runtime/Toys.h"
 
+#include <filesystem>
 #include <set>
 
 namespace treadle::test {
@@ -68,6 +71,27 @@ TEST(Assembler, LeavesToTheDriverWhatNoToolCanMakeForIt) {
   assemblerForDriver({}, "sm_90a", 11080)->assemble(variant);
   EXPECT_EQ(variant.assembler, "driver 11.8");
   EXPECT_EQ(variant.cubin, "");
+}
+
+TEST(Assembler, AsksPtxasForItsVersionOnceUntilItIsReplaced) {
+  namespace fs = std::filesystem;
+  const TemporaryFolder folder;
+  const std::string program = folder.path() + "/ptxas";
+  const auto install = [&](const char *version, int hoursAgo) {
+    replaceFile(program, fmt::format("#!/bin/sh\n"
+                                     "echo \"$1\" >> \"$0.calls\"\n"
+                                     "[ \"$1\" = --version ] && echo ', V{}' || touch \"$5\"\n",
+                                     version));
+    fs::permissions(program, fs::perms::owner_all);
+    fs::last_write_time(program, fs::file_time_type::clock::now() - std::chrono::hours(hoursAgo));
+  };
+  const auto assemble = [&] { return runPtxas(program, 13, "", "sm_80").assembler; };
+  install("13.0.1", 2);
+  EXPECT_EQ(assemble(), "ptxas 13.0.1");
+  EXPECT_EQ(assemble(), "ptxas 13.0.1");
+  install("14.0.1", 1);
+  EXPECT_TRUE(failed(guarded(assemble), ErrorKind::Unsupported, "newer than the driver"));
+  EXPECT_EQ(readFile(program + ".calls", 100), "--version\n-v\n-v\n--version\n");
 }
 
 TEST(Assembler, IdentityFollowsToolArchitectureAndDriver) {
