@@ -72,14 +72,15 @@ Tensor Call::tensor(std::string_view name, nb::handle array, bool written) {
 }
 
 Tensor Call::viewByTable(std::string_view name, nb::handle array, bool isFirst) {
-  static PyObject *const requiresGrad = PyUnicode_InternFromString("requires_grad");
-  if (nb::getattr(array, requiresGrad, Py_False).ptr() == Py_True)
-    helper("refuse_gradient")(name);
   dlpack::dltensor source;
   if (table_->view(array.ptr(), &source) != 0)
     refuse("'{}' cannot be shared by DLPack: {}", name,
            nb::str(nb::python_error().value()).c_str());
   Tensor tensor = toTensor(name, source);
+  // Asking takes as long as the view, and integers have no gradient.
+  static PyObject *const requiresGrad = PyUnicode_InternFromString("requires_grad");
+  if (tensor.dtype >= DType::F16 && nb::getattr(array, requiresGrad, Py_False).ptr() == Py_True)
+    helper("refuse_gradient")(name);
   if (isFirst && tensor.device != Tensor::host && keywords_.stream.is_none() &&
       table_->currentStream(nb::device::cuda::value, tensor.device, &options_.stream) != 0)
     throw nb::python_error();
