@@ -74,8 +74,8 @@ void Expression::readKeysOnce(const Bindings &bindings, Val firstKey, int column
   for (const auto &[which, value] : bindings.coordinates)
     if (!value.isTile())
       keysOnly.coordinates[which] = value;
-  keysOnly.coordinates[attn::Coordinate::KPos] = b_.columnIndices(
-      firstKey, roundUp(columns, tile::warpSize), {tile::warpSize, tile::warpSize, 1});
+  keysOnly.coordinates[attn::Coordinate::KPos] =
+      b_.columnIndices(firstKey, roundUp(columns, tile::warpSize), columnPerLane);
   Values values;
   for (const auto &[source, value] : known_)
     if (!value.isTile())

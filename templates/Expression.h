@@ -31,9 +31,13 @@ public:
   Expression(KernelBuilder &b, mlir::Region &region) : b_(b), region_(region) {}
 
   bool empty() const { return region_.empty(); }
+  bool holds(mlir::Operation *op) const { return op->getParentRegion() == &region_; }
 
   /// Computes here, once for all later evaluations, whatever these bindings are enough for.
   void hoist(const Bindings &bindings) { evaluateInto(known_, bindings); }
+  Val hoisted(mlir::Value source) const { return known_.at(source); }
+  /// Later evaluations take `value` in place of computing `source`.
+  void assume(mlir::Value source, Val value) { known_[source] = value; }
   /// Does the reads that vary only with the key, each in one lane, and spreads them over the
   /// `columns` of a fragment. Otherwise eight lanes would each read the same eight times as many.
   void readKeysOnce(const Bindings &bindings, Val firstKey, int columns);

@@ -25,6 +25,7 @@ struct Layout {
 };
 
 inline constexpr Layout fragment{tile::warpSize, 4, 2};
+inline constexpr Layout columnPerLane{tile::warpSize, tile::warpSize, 1};
 
 /// Rows in global memory.
 struct GlobalRows {

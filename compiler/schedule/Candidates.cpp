@@ -1,5 +1,6 @@
 #include "compiler/schedule/ChooseSchedule.h"
 #include "compiler/schedule/ScheduleText.h"
+#include "templates/attention/StagedTables.h"
 
 #include <set>
 
@@ -9,12 +10,13 @@ namespace {
 /// Each axis lists alternatives. A candidate takes one from each.
 using Axes = std::vector<std::vector<std::string>>;
 
-Axes axesOf(const AttentionSchedule &schedule) {
+Axes axesOf(const AttentionSchedule &schedule, const AttentionProblem &problem) {
   if (schedule.hopper)
     return {{"rows=128", "rows=192", "rows=128 q_in_registers=1 q_buffers=1 overlap_tiles=1"},
             {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
             {"", "stages=3", "ping_pong=0", "pack=1", "slack=0", "cluster=2",
-             schedule.hopper->hopeful ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"}};
+             schedule.hopper->hopeful ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"},
+            {"", readsByKey(problem).empty() ? "" : "stage_tables=1"}};
   if (schedule.portable)
     return {{"rows=64 row_warps=4", "rows=128 row_warps=4", "rows=128 row_warps=8"},
             {"keys=32", "keys=64", "keys=128"},
@@ -31,7 +33,7 @@ Axes axesOf(const AttentionSchedule &schedule) {
 std::vector<std::string> candidatesAround(const AttentionSchedule &schedule,
                                           const AttentionProblem &problem, const Target &target) {
   std::vector<std::string> candidates{""};
-  for (const auto &axis : axesOf(schedule)) {
+  for (const auto &axis : axesOf(schedule, problem)) {
     std::vector<std::string> longer;
     for (const std::string &start : candidates)
       for (const std::string &choice : axis)

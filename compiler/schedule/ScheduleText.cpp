@@ -22,6 +22,7 @@ void eachField(HopperSchedule &s, auto visit) {
   visit("ping_pong", s.pingPong);
   visit("overlap_tiles", s.overlapTiles);
   visit("hopeful", s.hopeful);
+  visit("stage_tables", s.stageTables);
   visit("cluster", s.cluster);
 }
 

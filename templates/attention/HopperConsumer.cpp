@@ -5,7 +5,6 @@ namespace treadle {
 namespace {
 
 constexpr int warpRows = 16;
-constexpr int warpsPerGroup = tile::warpgroupSize / tile::warpSize;
 
 /// The product with V trails the product with K by one block, so that both run on the tensor cores
 /// while other warpgroups do their softmax. ptxas moves the wait for V's product above the
@@ -68,7 +67,7 @@ private:
 
   /// A tile's first block, beside the last product and the epilogue of the `finished` tile.
   void startTile(const QueryTile &tile, const QueryTile *finished) {
-    const Scoring scoring(b_, problem_, rowsOf(tile));
+    const Scoring scoring = scoringOf(rowsOf(tile));
     if (schedule_.queryInRegisters)
       query_ = b_.load(b_.viewRows(querySlot(), warp_ * warpRows, warpRows), fragment);
     const Val dots = startDots();
@@ -83,12 +82,12 @@ private:
     if (finished)
       write(*finished, earlier);
     values_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
-    step_ = step_ + 1;
+    endStep();
   }
 
   void remainingBlocks(const QueryTile &tile) {
     const QueryRows rows = rowsOf(tile);
-    const Scoring scoring(b_, problem_, rows);
+    const Scoring scoring = scoringOf(rows);
     b_.loop(
         running(), [&] { return !block_.isLast(); },
         [&] {
@@ -106,7 +105,7 @@ private:
             weights_ = b_.convert(weights, problem_.operandType);
           }
           values_ = softmax_.rescale(values_);
-          step_ = step_ + 1;
+          endStep();
         });
   }
 
@@ -126,6 +125,8 @@ private:
   }
 
   Val finishDots(Val pending, bool isFirst) {
+    if (!p_.tables.empty())
+      b_.wait(p_.entries, step_);
     const Val dots = b_.mmaWait(pending);
     b_.release(p_.keys, step_, tile::warpgroupSize);
     b_.when(schedule_.queryInRegisters ? b_.boolean(isFirst) : block_.isLast(),
@@ -133,6 +134,16 @@ private:
     return dots;
   }
 
+  void endStep() {
+    if (!p_.tables.empty())
+      b_.release(p_.entries, step_, tile::warpSize);
+    step_ = step_ + 1;
+  }
+
+  Scoring scoringOf(const QueryRows &rows) {
+    return {b_, problem_, rows,
+            [this](Expression &expression) { p_.tables.supply(expression, step_); }};
+  }
   Val firstKey() const { return block_.index() * schedule_.keys; }
   Val scoresOf(Val dots, const Scoring &scoring) const {
     return scoring.scores(dots, firstKey(), block_.masked());

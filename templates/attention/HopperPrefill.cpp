@@ -25,6 +25,23 @@ std::pair<int, int> registerShares(const AttentionProblem &problem,
   return {40, 232};
 }
 
+using Role = std::function<void()>;
+
+/// Gives each warp from `first` on a role. The branches nest, because ptxas takes a role that
+/// follows another for divergent.
+void assignRoles(KernelBuilder &b, Val warp, llvm::ArrayRef<Role> roles, int first = 0) {
+  if (roles.size() == 1)
+    b.when(warp == first, roles.front());
+  else
+    b.when(warp == first, roles.front(),
+           [&] { assignRoles(b, warp, roles.drop_front(), first + 1); });
+}
+
+std::vector<attn::ReadOp> stagedReads(const AttentionProblem &problem,
+                                      const HopperSchedule &schedule) {
+  return schedule.stageTables ? readsByKey(problem) : std::vector<attn::ReadOp>();
+}
+
 } // namespace
 
 int tileRegisters(const AttentionProblem &problem, const HopperSchedule &schedule) {
@@ -38,11 +55,15 @@ HopperPipeline::HopperPipeline(KernelBuilder &b, const AttentionProblem &problem
       q(b.alloc(problem.operandType, schedule.rows, problem.q.paddedDim(), schedule.queryBuffers)),
       k(b.alloc(problem.operandType, schedule.keys, problem.k.paddedDim(), schedule.stages)),
       v(b.alloc(problem.operandType, schedule.keys, problem.v.paddedDim(), schedule.stages)),
+      tables(b, stagedReads(problem, schedule), schedule.keys),
       queries(b.ring(schedule.queryBuffers, tileWords, schedule.consumers())),
       keys(b.ring(schedule.stages, 1, schedule.consumers(), schedule.cluster)),
       values(b.ring(schedule.stages, 0, schedule.consumers(), schedule.cluster)),
-      blocks(b.ring(blockSlots, blockWords, 2)),
-      tails(b.ring(schedule.stages, 0, 1, schedule.cluster)) {}
+      blocks(b.ring(blockSlots, blockWords, tables.empty() ? 2 : 3)),
+      tails(b.ring(schedule.stages, 0, 1, schedule.cluster)) {
+  if (!tables.empty())
+    entries = b.ring(StagedTables::slots, 0, schedule.consumers() * warpsPerGroup);
+}
 
 std::vector<Val> HopperPipeline::messageOf(const QueryTile &tile) {
   const Request &request = tile.request;
@@ -72,12 +93,11 @@ int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule)
   return schedule.queryBuffers * sharedBytesOf(schedule.rows, problem.q.dim, 2) +
          schedule.stages * (sharedBytesOf(schedule.keys, problem.k.dim, 2) +
                             sharedBytesOf(schedule.keys, problem.v.dim, 2)) +
-         ringBytes;
+         StagedTables::sharedBytes(stagedReads(problem, schedule), schedule.keys) + ringBytes;
 }
 
 void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
                        const HopperSchedule &schedule, int skipTokens) {
-  constexpr int producerWarps = tile::warpgroupSize / tile::warpSize;
   const int consumers = schedule.consumers();
   const TableRanges tables(module, problem.op);
   KernelBuilder b(module, problem.op.getName().str() + "_prefill",
@@ -90,24 +110,21 @@ void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   const HopperPipeline pipeline(b, problem, schedule);
   b.syncCluster();
 
+  std::vector<Role> producers{[&] { emitScheduler(pipeline, tables, skipTokens); },
+                              [&] { emitKeyLoader(pipeline); }, [&] { emitValueLoader(pipeline); }};
+  if (!pipeline.tables.empty())
+    producers.emplace_back([&] { emitTableLoader(pipeline); });
   const std::pair<int, int> registers = registerShares(problem, schedule);
   const Val warp = b.warp();
   b.when(
-      warp < producerWarps,
+      warp < warpsPerGroup,
       [&] {
         b.setRegisters(registers.first);
-        // One role must not follow another, or ptxas takes the later for divergent.
-        b.when(
-            warp == 0, [&] { emitScheduler(pipeline, tables, skipTokens); },
-            [&] {
-              b.when(
-                  warp == 1, [&] { emitKeyLoader(pipeline); },
-                  [&] { b.when(warp == 2, [&] { emitValueLoader(pipeline); }); });
-            });
+        assignRoles(b, warp, producers);
       },
       [&] {
         b.setRegisters(registers.second);
-        emitConsumer(pipeline, warp - producerWarps);
+        emitConsumer(pipeline, warp - warpsPerGroup);
       });
 }
 

@@ -24,13 +24,19 @@ TensorMapRecipe keyMap(const HeadsTensor &tensor, int rows) {
           .box = {panelColumns, rows, 1, 1}};
 }
 
-/// What the scheduler tells the K and V warps.
+/// What the scheduler tells the other producers.
 struct BlockMessage {
   KeyBlock block;
   Val request, kvHead, kvStart, kvLen;
 
   std::vector<Val> words() const { return {block.word, request, kvHead, kvStart, kvLen}; }
-  static BlockMessage of(llvm::ArrayRef<Val> words) {
+  static BlockMessage receive(const HopperPipeline &pipeline, Val step) {
+    KernelBuilder &b = pipeline.b;
+    // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
+    std::vector<Val> words = b.wait(pipeline.blocks, step);
+    for (Val &word : words)
+      word = b.shuffle(word, 0);
+    b.release(pipeline.blocks, step, tile::warpSize);
     return {{words[0]}, words[1], words[2], words[3], words[4]};
   }
 };
@@ -87,12 +93,7 @@ private:
   void forEachBlock(llvm::function_ref<void(const BlockMessage &, Val)> fill) {
     const Val firstStep = step_;
     b_.doWhile({step_, tailStep_}, [&] {
-      // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
-      std::vector<Val> words = b_.wait(p_.blocks, step_ - firstStep);
-      for (Val &word : words)
-        word = b_.shuffle(word, 0);
-      const BlockMessage message = BlockMessage::of(words);
-      b_.release(p_.blocks, step_ - firstStep, tile::warpSize);
+      const BlockMessage message = BlockMessage::receive(p_, step_ - firstStep);
       b_.when(message.block.exists(), {step_, tailStep_}, [&] {
         const Val key = firstKey(message) + b_.lane() % boxes_ * rows_;
         // A box past the request's end is aimed outside the tensor, and arrives as zeros.
@@ -185,6 +186,28 @@ void emitKeyLoader(const HopperPipeline &pipeline) {
 
 void emitValueLoader(const HopperPipeline &pipeline) {
   Loader(pipeline, pipeline.problem.v, pipeline.v, pipeline.values).loadValues();
+}
+
+void emitTableLoader(const HopperPipeline &pipeline) {
+  KernelBuilder &b = pipeline.b;
+  Val step = b.i32(0);
+  // The last message gets an empty slot, for the step that overlapped tiles end with.
+  b.doWhile(step, [&] {
+    const BlockMessage message = BlockMessage::receive(pipeline, step);
+    b.acquire(pipeline.entries, step);
+    b.when(message.block.exists(), [&] {
+      Request request = Request::load(b, pipeline.problem, message.request);
+      request.kvStart = message.kvStart;
+      request.kvLen = message.kvLen;
+      Bindings bindings = bindingsOf(request);
+      bindings.coordinates[attn::Coordinate::KHead] = message.kvHead;
+      pipeline.tables.fill(bindings, message.block.index() * pipeline.schedule.keys, step);
+    });
+    b.syncWarp();
+    b.commit(pipeline.entries, step, 0);
+    step = step + 1;
+    return message.block.exists();
+  });
 }
 
 void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, int skipTokens) {

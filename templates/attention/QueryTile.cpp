@@ -1,7 +1,6 @@
 #include "templates/attention/QueryTile.h"
 
 namespace treadle {
-namespace {
 
 using attn::Coordinate;
 
@@ -12,8 +11,6 @@ Bindings bindingsOf(const Request &request) {
            {Coordinate::KvStart, request.kvStart},
            {Coordinate::KvLen, request.kvLen}}};
 }
-
-} // namespace
 
 QueryRows QueryTile::rows(const AttentionProblem &problem, Val indices) const {
   const Val slot = firstSlot + indices;

@@ -34,6 +34,8 @@ struct QueryTile {
                 const QueryRows &rows) const;
 };
 
+Bindings bindingsOf(const Request &request);
+
 /// The box of some heads and tokens of a request, both ends included.
 Bindings boxOf(const Request &request, std::pair<Val, Val> heads, std::pair<Val, Val> tokens);
 

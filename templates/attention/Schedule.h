@@ -33,6 +33,8 @@ struct HopperSchedule : Tiling, TileOrder {
   bool overlapTiles = true;
   /// Weights are computed before their maximum, which is then seldom needed.
   bool hopeful = false;
+  /// A producer warp puts the entries of tables that are read by key in shared memory.
+  bool stageTables = false;
   /// Blocks that take neighbouring tiles in step, and each load a part of K and V for all.
   int cluster = 1;
 

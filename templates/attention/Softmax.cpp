@@ -15,9 +15,10 @@ constexpr double hidden = -std::numeric_limits<double>::infinity();
 
 } // namespace
 
-Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows)
+Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
+                 Supply supply)
     : b_(b), bindings_(rows.bindings), score_(b, problem.op.getScore()),
-      keep_(b, problem.op.getKeep()) {
+      keep_(b, problem.op.getKeep()), supply_(std::move(supply)) {
   score_.hoist(bindings_);
   keep_.hoist(bindings_);
   const Expression scaleRegion(b, problem.op.getScale());
@@ -34,6 +35,8 @@ Val Scoring::evaluate(Expression expression, Val dots, Val firstKey,
                       llvm::function_ref<Val(Val)> finish) const {
   const int columns = dots.regs().getColumns();
   expression.readKeysOnce(bindings_, firstKey, columns);
+  if (supply_)
+    supply_(expression);
   Bindings bindings = bindings_;
   bindings.subject = dots;
   bindings.coordinates[attn::Coordinate::KPos] = b_.columnIndices(firstKey, columns, fragment);

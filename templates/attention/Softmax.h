@@ -9,7 +9,11 @@ namespace treadle {
 /// do not depend on the key.
 class Scoring {
 public:
-  Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows);
+  /// Gives an expression those of its reads that have been done for the current block.
+  using Supply = std::function<void(Expression &)>;
+
+  Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
+          Supply supply = {});
 
   /// Scores in units of `unit()`, and -inf where hidden.
   Val scores(Val dots, Val firstKey, Val masked) const;
@@ -27,6 +31,7 @@ private:
   Bindings bindings_;
   Expression score_;
   Expression keep_;
+  Supply supply_;
   Val unit_;
   Val isNegated_;
   Val anyNegated_;
