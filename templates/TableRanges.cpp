@@ -78,8 +78,7 @@ tile::KernelOp emitSummary(ModuleOp module, const std::string &name, attn::ReadR
     const Val entry = table.read(indices);
     Val word = b.param64(address) + toI64(number) * summaryBytes;
     for (const Val bound : {b.overLanes(entry, tile::min), b.overLanes(entry, tile::max)}) {
-      b.scatter(b.splat(bound, 1, 1, {tile::warpSize, tile::warpSize, 1}),
-                {word, b.boolean(true), 1});
+      b.scatter(b.splat(bound, 1, 1, columnPerLane), {word, b.boolean(true), 1});
       word = word + 4;
     }
   });

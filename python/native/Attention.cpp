@@ -132,7 +132,7 @@ private:
   /// Broadcasts the bias as NumPy would. The kernel checks the sizes that are not 1.
   void describeBias() {
     Tensor &bias = tensor(Bias);
-    if (bias.dtype < DType::F16)
+    if (!isFloat(bias.dtype))
       refuse("'bias' is added to the scores, so it must hold floats, not {}; -inf hides a key",
              nameOf(bias.dtype));
     if (bias.rank > 4)

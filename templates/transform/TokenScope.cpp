@@ -9,7 +9,6 @@ using attn::Coordinate;
 
 constexpr int sharedTileRows = 8;
 constexpr int mostSharedBytes = 32 * 1024;
-constexpr Layout pairPerLane{tile::warpSize, tile::warpSize, 1};
 
 /// The lanes of a warp, which all seek one value, probe 32 entries at a time.
 Val searchTogether(KernelBuilder &b, const Table &table, Val sought) {
@@ -131,8 +130,9 @@ void SharedAngles::compute() const {
       ofToken[op->getResult(0)] = value;
     }
   for (const Entry &entry : llvm::make_second_range(entries_)) {
-    const std::array<Val, 2> parts = scope_.angles(entry.rotate, entry.columns, pairPerLane, known);
-    const tile::RegsType row = b.regs(b.f32Type(), 1, entry.columns, pairPerLane);
+    const std::array<Val, 2> parts =
+        scope_.angles(entry.rotate, entry.columns, columnPerLane, known);
+    const tile::RegsType row = b.regs(b.f32Type(), 1, entry.columns, columnPerLane);
     for (const int part : {0, 1})
       b.store(b.broadcast(parts[part], row), b.viewRows(entry.tile, part, 1));
   }
