@@ -211,6 +211,8 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
   for (size_t slot = 0; slot < kernelSlots; ++slot)
     if (Result<size_t> place = entry->kernel.indexOf(names[slot]))
       entry->places[slot] = *place;
+  if (kernel.parameters().size() > kernelSlots)
+    throw Error(ErrorKind::Internal, "the spec has a parameter that treadle.attention has not");
   if (kernels_.size() >= JitOptions().keptKernels)
     kernels_.clear();
   return kernels_[key] = entry;
@@ -222,30 +224,28 @@ nb::object Attention::call(const nb::args &arguments) {
   return run({PySequence_Fast_ITEMS(arguments.ptr()), SlotCount});
 }
 
-nb::object Attention::tryCall(const nb::tuple &positional, const nb::dict &keywords) {
+nb::object Attention::tryCall(PyObject *const *arguments, size_t positional, PyObject *keywords) {
   // Never freed: the interpreter may be gone by the time that statics are.
-  static PyObject *const slotOfName = [] {
-    nb::dict slots;
+  static const auto interned = [] {
+    std::array<PyObject *, SlotCount> strings{};
     for (size_t slot = 0; slot < SlotCount; ++slot)
-      if (slot != OutDType)
-        slots[nb::steal(PyUnicode_InternFromString(std::string(names[slot]).c_str()))] = slot;
-    return slots.release().ptr();
+      strings[slot] = PyUnicode_InternFromString(std::string(names[slot]).c_str());
+    return strings;
   }();
-  const auto declined = [] { return nb::borrow(Py_NotImplemented); };
-  const size_t count = positional.size();
-  if (count > Window)
-    return declined();
+  if (positional > Window)
+    return {};
   std::array<PyObject *, SlotCount> objects{};
   objects.fill(Py_None);
-  std::copy_n(PySequence_Fast_ITEMS(positional.ptr()), count, objects.begin());
-  for (const auto [name, value] : keywords) {
-    PyObject *slot = PyDict_GetItem(slotOfName, name.ptr());
-    if (!slot || PyLong_AsSize_t(slot) < count)
-      return declined();
-    objects[PyLong_AsSize_t(slot)] = value.ptr();
+  std::copy_n(arguments, positional, objects.begin());
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+    const size_t slot =
+        std::ranges::find(interned, PyTuple_GET_ITEM(keywords, i)) - interned.begin();
+    if (slot < positional || slot == OutDType || slot == SlotCount)
+      return {};
+    objects[slot] = arguments[positional + i];
   }
   if (objects[Q] == Py_None || objects[K] == Py_None || objects[V] == Py_None)
-    return declined();
+    return {};
   return run(objects);
 }
 
@@ -253,7 +253,8 @@ nb::object Attention::run(std::span<PyObject *const> objects) {
   Request request(objects);
   std::shared_ptr<const Entry> entry =
       find(request.spec, textOf(names[Schedule], request.object(Schedule)));
-  std::vector<Argument> values(entry->kernel.parameters().size());
+  std::array<Argument, kernelSlots> storage;
+  const std::span values = std::span(storage).first(entry->kernel.parameters().size());
   for (size_t slot = 0; slot < kernelSlots; ++slot) {
     if (!request.given(slot))
       continue;

@@ -16,9 +16,9 @@ public:
   static std::vector<std::string_view> argumentNames();
   /// Takes the arguments of treadle.attention by position, in the order of argumentNames().
   nb::object call(const nb::args &arguments);
-  /// Takes them as the user gave them, which spares Python the filling in of defaults. Gives
-  /// NotImplemented for a call that does not fit the signature, or that has `out_dtype`.
-  nb::object tryCall(const nb::tuple &positional, const nb::dict &keywords);
+  /// Takes them as the user gave them, by Python's vectorcall protocol. Gives an invalid object for
+  /// a call that has `out_dtype`, or that may not fit the signature.
+  nb::object tryCall(PyObject *const *arguments, size_t positional, PyObject *keywords);
   /// After tuning, the kernels that were found before may have an outdated schedule.
   void forget() { kernels_.clear(); }
 

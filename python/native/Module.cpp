@@ -1,5 +1,7 @@
 #include "python/native/Attention.h"
 #include "python/native/Bindings.h"
+#include "python/native/Errors.h"
+#include "python/native/Shortcut.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
@@ -29,41 +31,11 @@ private:
   std::optional<Attention> attention_;
 };
 
-const char *classOf(ErrorKind kind) {
-  switch (kind) {
-  case ErrorKind::Spec:
-    return "SpecError";
-  case ErrorKind::Argument:
-    return "ArgumentError";
-  case ErrorKind::Unsupported:
-    return "UnsupportedError";
-  case ErrorKind::Device:
-    return "DeviceError";
-  case ErrorKind::File:
-    return "FileError";
-  case ErrorKind::Internal:
-    break;
-  }
-  return "InternalError";
-}
-
-/// Messages quote specs and paths, which need not be UTF-8.
-nb::object decode(const std::string &text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), Py_ssize_t(text.size()), "replace"));
-}
-
 void translate(const std::exception_ptr &exception, void * /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error &error) {
-    nb::object type = nb::module_::import_("treadle._errors").attr(classOf(error.kind()));
-    nb::object raised = type(decode(error.message()));
-    if (const SourceLocation &location = error.location(); location.line > 0) {
-      raised.attr("file") = decode(location.file);
-      raised.attr("line") = location.line;
-      raised.attr("column") = location.column;
-    }
-    PyErr_SetObject(type.ptr(), raised.ptr());
+    raiseInPython(error);
   }
 }
 
@@ -129,9 +101,10 @@ void bindSession(nb::module_ &module) {
            [](Session &session, const nb::args &arguments) {
              return session.attention().call(arguments);
            })
-      .def("try_attention",
-           [](Session &session, const nb::tuple &positional, const nb::dict &keywords) {
-             return session.attention().tryCall(positional, keywords);
+      .def("shortcut_attention",
+           [](Session &session, nb::handle function) {
+             nb::find(session).inc_ref();
+             installShortcut(function, [&]() -> Attention & { return session.attention(); });
            })
       .def("tune", tune)
       .def("allow_compiling",

@@ -1,31 +1,14 @@
 """The common attention variants, by keyword."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 from treadle._arrays import Array
 from treadle._dtypes import dtype_name
 from treadle._session import session, tracing
 
 _attend = session.attention
-_try_attend = session.try_attention
-_P = ParamSpec("_P")
 
 
-def _with_shortcut(full: Callable[_P, Any]) -> Callable[_P, Any]:
-    """Python takes a microsecond to fill in 28 defaults, so most calls go round `full`."""
-
-    @functools.wraps(full)
-    def attention(*positional: _P.args, **keywords: _P.kwargs) -> Any:
-        if not tracing() and (result := _try_attend(positional, keywords)) is not NotImplemented:
-            return result
-        return full(*positional, **keywords)
-
-    return attention
-
-
-@_with_shortcut
 def attention(
     q: Array,
     k: Array,
@@ -84,3 +67,6 @@ def attention(
         batch_invariant, causal, out_dtype, return_lse, schedule, stream, workspace, backend,
         target, check_values,
     )  # fmt: skip
+
+
+session.shortcut_attention(attention)
