@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <filesystem>
@@ -40,6 +41,21 @@ private:
   std::string path_;
 };
 
+/// Ours, and a wish for huge pages: they spare ptxas 8,000 page faults, which is 3% of its time.
+std::vector<char *> childEnvironment() {
+  static char hugePages[] = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
+  std::vector<char *> variables;
+  for (char **variable = environ; variable && *variable; ++variable)
+    variables.push_back(*variable);
+  const auto setsTunables = [](std::string_view text) {
+    return text.starts_with("GLIBC_TUNABLES=");
+  };
+  if (std::ranges::none_of(variables, setsTunables))
+    variables.push_back(hugePages);
+  variables.push_back(nullptr);
+  return variables;
+}
+
 /// Returns what the command printed. Throws, with that text, if it fails.
 std::string runCommand(std::vector<std::string> command, const std::string &logPath) {
   std::vector<char *> words;
@@ -54,7 +70,8 @@ std::string runCommand(std::vector<std::string> command, const std::string &logP
                                    O_WRONLY | O_CREAT | O_TRUNC, S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
   pid_t child = 0;
-  const int code = posix_spawn(&child, words.front(), &actions, nullptr, words.data(), environ);
+  const int code = posix_spawn(&child, words.front(), &actions, nullptr, words.data(),
+                               childEnvironment().data());
   posix_spawn_file_actions_destroy(&actions);
   if (code != 0)
     fail(ErrorKind::Unsupported, "cannot run {}: {}", command.front(),
