@@ -93,6 +93,7 @@ void forEachIndex(KernelBuilder &b, Val first, Val last, int unrolled, Range &ra
     for (int i = 0; i < unrolled; ++i)
       visit(first + min(offset + i, span));
   });
+  b.keepRolled();
 }
 
 void scanTable(KernelBuilder &b, const Table &table, std::vector<Val> &indices, ArrayRef<Val> first,

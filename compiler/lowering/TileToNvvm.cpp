@@ -4,6 +4,7 @@
 #include "dialect/attn/Attn.h"
 #include "runtime/Fail.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMAttrs.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Pass/Pass.h"
 
@@ -15,6 +16,13 @@ namespace {
 using lowering::Lowering;
 using lowering::Registers;
 using lowering::ThreadTile;
+
+Attribute withoutUnrolling(MLIRContext *context) {
+  const auto unroll =
+      LLVM::LoopUnrollAttr::get(context, BoolAttr::get(context, true), {}, {}, {}, {}, {}, {});
+  return LLVM::LoopAnnotationAttr::get(context, {}, {}, {}, unroll, {}, {}, {}, {}, {}, {}, {}, {},
+                                       {}, {}, {});
+}
 
 /// Rebuilds a kernel op by op. A tile becomes many scalars, also where control flow carries it.
 class KernelLowering {
@@ -74,6 +82,8 @@ private:
                          flatten(TypeRange(op.getResultTypes())));
     for (unsigned i = 0; i < op.getNumRegions(); ++i)
       state.addRegion();
+    if (op.hasAttr(tile::rolledAttribute))
+      state.addAttribute("loop_annotation", withoutUnrolling(op.getContext()));
     Operation *lowered = l_.ir().create(state);
     const OpBuilder::InsertionGuard guard(l_.ir());
     for (auto [from, to] : llvm::zip_equal(op.getRegions(), lowered->getRegions())) {

@@ -166,4 +166,9 @@ void Builder::forRange(Val first, Val end, Val step, const Variables &assigned,
       });
 }
 
+void Builder::keepRolled() {
+  cast<scf::WhileOp>(*std::prev(ir_.getInsertionPoint()))
+      ->setAttr(rolledAttribute, ir_.getUnitAttr());
+}
+
 } // namespace treadle::tile

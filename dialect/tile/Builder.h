@@ -27,6 +27,9 @@ private:
   std::vector<std::variant<Val *, std::vector<Val> *>> groups_;
 };
 
+/// Marks an scf.while for `Builder::keepRolled`.
+inline constexpr llvm::StringLiteral rolledAttribute = "tile.rolled";
+
 class Builder {
 public:
   explicit Builder(mlir::MLIRContext *context) : ir_(context) {}
@@ -71,6 +74,9 @@ public:
   /// `for (i = first; i < end; i += step) body(i);`
   void forRange(Val first, Val end, Val step, const Variables &assigned,
                 llvm::function_ref<void(Val)> body);
+  /// Forbids ptxas to unroll the loop that was just built. For loops that seldom run long: their
+  /// copies cost compile time.
+  void keepRolled();
 
 private:
   struct OpenMap {

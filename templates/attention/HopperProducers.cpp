@@ -150,6 +150,7 @@ private:
       const Val zeros = b_.convert(b_.splat(0.0, rows, columns, layout), tensor_.element);
       b_.forRange(from, to, rows, {},
                   [&](Val row) { b_.store(zeros, b_.viewRows(slot(), row, rows)); });
+      b_.keepRolled();
     };
     const Val middle = ceilDiv(first, 8) * 8;
     clear(first, middle, 1);

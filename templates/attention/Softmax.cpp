@@ -1,5 +1,6 @@
 #include "templates/attention/Softmax.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 #include <cmath>
@@ -13,6 +14,33 @@ using tile::Reduction;
 
 constexpr double hidden = -std::numeric_limits<double>::infinity();
 
+/// Whether `keep` is plainly false for every key after the query, and so for those past the end.
+bool isCausal(mlir::Value keep) {
+  using namespace mlir::arith;
+  if (auto both = keep.getDefiningOp<AndIOp>())
+    return isCausal(both.getLhs()) || isCausal(both.getRhs());
+  auto comparison = keep.getDefiningOp<CmpIOp>();
+  if (!comparison)
+    return false;
+  const auto is = [](mlir::Value value, attn::Coordinate which) {
+    auto coord = value.getDefiningOp<attn::CoordOp>();
+    return coord && coord.getWhich() == which;
+  };
+  const auto keyThenQuery = [&](mlir::Value key, mlir::Value query) {
+    return is(key, attn::Coordinate::KPos) && is(query, attn::Coordinate::QPos);
+  };
+  switch (comparison.getPredicate()) {
+  case CmpIPredicate::slt:
+  case CmpIPredicate::sle:
+    return keyThenQuery(comparison.getLhs(), comparison.getRhs());
+  case CmpIPredicate::sgt:
+  case CmpIPredicate::sge:
+    return keyThenQuery(comparison.getRhs(), comparison.getLhs());
+  default:
+    return false;
+  }
+}
+
 } // namespace
 
 Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
@@ -21,6 +49,8 @@ Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryR
       keep_(b, problem.op.getKeep()), supply_(std::move(supply)) {
   score_.hoist(bindings_);
   keep_.hoist(bindings_);
+  keepHidesEnd_ =
+      !keep_.empty() && isCausal(problem.op.getKeep().front().getTerminator()->getOperand(0));
   const Expression scaleRegion(b, problem.op.getScale());
   const Val scale = scaleRegion.empty() ? b.f32(1) : scaleRegion.evaluate(bindings_);
   // A unit of 0 would turn a hidden score into NaN.
@@ -56,6 +86,8 @@ Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
     if (!keep_.empty())
       scores =
           evaluate(keep_, dots, firstKey, [&](Val keep) { return select(keep, scores, hidden); });
+    if (keepHidesEnd_)
+      return;
     const Val kvLen = bindings_.coordinates.at(attn::Coordinate::KvLen);
     b_.when(firstKey + columns > kvLen, scores, [&] {
       const Val keys = b_.columnIndices(firstKey, columns, fragment);

@@ -31,6 +31,8 @@ private:
   Bindings bindings_;
   Expression score_;
   Expression keep_;
+  /// Of the request's own rows. Other rows may then see anything, and are never written.
+  bool keepHidesEnd_;
   Supply supply_;
   Val unit_;
   Val isNegated_;

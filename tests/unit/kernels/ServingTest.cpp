@@ -61,6 +61,17 @@ TEST_P(ServingTest, LongDecodesAreSplitAndMerged) {
             .matchesReference());
 }
 
+TEST_P(ServingTest, NoMaskShowsTheSlotsPastARequestsEnd) {
+  // Only the first hides them by itself.
+  for (const char *keep : {"q.pos > k.pos", "q.pos <= k.pos", "k.pos <= q.pos + 3",
+                           "k.pos <= q.pos or k.pos % 2 == 0", "k.pos <= q.row"}) {
+    const AttentionText text{
+        .body = std::string("keep ") + keep, .qStorage = "ragged", .kvStorage = "paged"};
+    EXPECT_TRUE(
+        Trial(text, {.qLengths = {50, 3}, .kvLengths = {21, 70}}, platform()).matchesReference());
+  }
+}
+
 TEST_P(ServingTest, TheSameCallGivesTheSameBits) {
   auto bits = [&](uint64_t seed) {
     Inputs after =
