@@ -160,9 +160,10 @@ int KernelBuilder::reserveShared(int bytes, int alignment) {
   return offset;
 }
 
-Val KernelBuilder::alloc(Type element, int rows, int columns, int slots) {
+Val KernelBuilder::alloc(Type element, int rows, int columns, int slots, Val shift) {
   const auto type = ir().getType<SharedType>(element, rows, columns, rows);
-  return wrap(create<AllocOp>(type, reserveShared(type.bytes() * slots, 1024), slots));
+  return wrap(
+      create<AllocOp>(type, shift.value(), reserveShared(type.bytes() * slots, 1024), slots));
 }
 
 Val KernelBuilder::view(Val source, Val slot, Val row, Val column, int rows, int columns) {
@@ -189,7 +190,9 @@ Val KernelBuilder::load(Val source, Layout layout) {
                              source.value()));
 }
 
-void KernelBuilder::store(Val value, Val target) { create<StoreOp>(value.value(), target.value()); }
+void KernelBuilder::store(Val value, Val target, Val valid) {
+  create<StoreOp>(value.value(), target.value(), valid.value());
+}
 
 Val KernelBuilder::read(Val address, Val valid, Type stored, Type result) {
   return elementwise({address, valid}, [&](ValueRange scalars) -> Value {

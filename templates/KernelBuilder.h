@@ -87,14 +87,14 @@ public:
   Val mmaWait(Val pending);
 
   /// Allocations follow each other. Those after `reuseShared(sharedMark())` overlay the later ones.
-  Val alloc(mlir::Type element, int rows, int columns, int slots = 1);
+  Val alloc(mlir::Type element, int rows, int columns, int slots = 1, Val shift = {});
   int sharedMark() const { return sharedEnd_; }
   void reuseShared(int mark) { sharedEnd_ = mark; }
   Val slot(Val source, Val index);
   Val viewRows(Val source, Val first, int rows);
   Val viewColumns(Val source, Val first, int columns);
   Val load(Val source, Layout layout);
-  void store(Val value, Val target);
+  void store(Val value, Val target, Val valid = {});
 
   Val read(Val address, Val valid, mlir::Type stored, mlir::Type result);
   void prefetch(Val address, Val valid);

@@ -22,16 +22,41 @@ std::string vectorOperand(size_t count) { return count == 1 ? "$0" : operandList
 
 } // namespace
 
+SharedAddress sharedAddress(Lowering &l, Value tile) {
+  if (auto alloc = tile.getDefiningOp<AllocOp>())
+    return {alloc.getShift() ? l.sharedBase() + l.scalar(alloc.getShift()) : l.sharedBase(),
+            static_cast<int>(alloc.getOffset())};
+  auto view = tile.getDefiningOp<ViewOp>();
+  if (!view)
+    return {l.scalar(tile)};
+  const SharedType source = view.getSource().getType();
+  const Val panel = l.scalar(view.getColumn()) / (panelWidthBytes / bytesOf(source.getElement()));
+  SharedAddress address = sharedAddress(l, view.getSource());
+  for (const Val term : {l.scalar(view.getSlot()) * source.bytes(),
+                         l.scalar(view.getRow()) * panelWidthBytes, panel * source.panelBytes()}) {
+    if (const std::optional<int64_t> bytes = term.constant())
+      address.fixed += static_cast<int>(*bytes);
+    else
+      address.varying = address.varying + term;
+  }
+  return address;
+}
+
 SwizzledAddresses::SwizzledAddresses(Lowering &l, Value tile, Val row, Val byte)
     : panelBytes_(mlir::cast<SharedType>(tile.getType()).panelBytes()) {
-  unswizzled_ = l.scalar(tile) + (row * panelWidthBytes + byte / panelWidthBytes * panelBytes_ +
-                                  byte % panelWidthBytes);
+  constexpr int period = 8 * panelWidthBytes;
+  const SharedAddress start = sharedAddress(l, tile);
+  beyond_ = start.fixed / period * period;
+  unswizzled_ =
+      start.varying + start.fixed % period +
+      (row * panelWidthBytes + byte / panelWidthBytes * panelBytes_ + byte % panelWidthBytes);
 }
 
 Val SwizzledAddresses::at(int row, int byte) const {
   const Val address = unswizzled_ + row % 8 * panelWidthBytes;
   const Val swizzled = address ^ ((address >> 3) & 0x70) ^ (byte % panelWidthBytes);
-  return swizzled + (row / 8 * 8 * panelWidthBytes + byte / panelWidthBytes * panelBytes_);
+  return swizzled +
+         (beyond_ + row / 8 * 8 * panelWidthBytes + byte / panelWidthBytes * panelBytes_);
 }
 
 SwizzledAddresses matrixAddresses(Lowering &l, Value tile, bool rowsFirst) {

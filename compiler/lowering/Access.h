@@ -9,6 +9,13 @@ namespace treadle::lowering {
 inline constexpr int64_t evictFirstPolicy = 0x12F0'0000'0000'0000;
 inline constexpr int64_t usualPolicy = 0x1000'0000'0000'0000;
 
+/// Where a shared tile starts.
+struct SharedAddress {
+  Val varying;
+  int fixed = 0;
+};
+SharedAddress sharedAddress(Lowering &l, mlir::Value tile);
+
 /// The addresses of a thread's accesses to one shared tile. Most of the work is the same for all
 /// of them, and each keeps a constant part that ptxas folds into the instruction.
 class SwizzledAddresses {
@@ -21,6 +28,8 @@ public:
 
 private:
   Val unswizzled_;
+  /// Whole periods of the swizzle, which tiles that differ only in them do not compute again.
+  int beyond_;
   int panelBytes_;
 };
 

@@ -6,14 +6,14 @@ using namespace treadle::tile;
 namespace treadle::lowering {
 namespace {
 
-void lower(Lowering &l, AllocOp op) { l.bind(op, l.sharedBase() + l.i32(op.getOffset())); }
-
-void lower(Lowering &l, ViewOp op) {
-  const SharedType source = op.getSource().getType();
-  const Val panel = l.scalar(op.getColumn()) / (panelWidthBytes / bytesOf(source.getElement()));
-  l.bind(op, l.scalar(op.getSource()) + l.scalar(op.getSlot()) * source.bytes() +
-                 l.scalar(op.getRow()) * panelWidthBytes + panel * source.panelBytes());
+void bindAddress(Lowering &l, Value tile) {
+  const SharedAddress address = sharedAddress(l, tile);
+  l.bind(tile, address.varying + address.fixed);
 }
+
+void lower(Lowering &l, AllocOp op) { bindAddress(l, op); }
+
+void lower(Lowering &l, ViewOp op) { bindAddress(l, op); }
 
 void lower(Lowering &l, LoadOp op) { l.bind(op, loadShared(l, op.getSource(), op.getType())); }
 
@@ -24,7 +24,8 @@ void lower(Lowering &l, StoreOp op) {
                                     l.firstColumn(type) * bytesOf(type.getElement()));
   const Val owner = l.isOwner(type);
   forEachVector(value, [&](int row, int byte, int bytes, MutableArrayRef<Val> values) {
-    storeVector(l, "shared", addresses.at(row * type.rowStep(), byte), owner, bytes, values);
+    const Val writes = op.getValid() ? owner && l.tile(op.getValid()).at(row, 0) : owner;
+    storeVector(l, "shared", addresses.at(row * type.rowStep(), byte), writes, bytes, values);
   });
 }
 

@@ -5,7 +5,8 @@ include "dialect/tile/TileBase.td"
 
 def Tile_AllocOp : Tile_CheckedOp<"alloc", [Pure]> {
   let summary = "The first of `slots` equal tiles, at a byte offset in the block's shared memory";
-  let arguments = (ins I32Attr:$offset, I32Attr:$slots);
+  let description = [{ `shift` adds to the offset at run time. It is a multiple of 1,024. }];
+  let arguments = (ins Optional<I32>:$shift, I32Attr:$offset, I32Attr:$slots);
   let results = (outs Tile_Shared:$result);
 }
 
@@ -26,7 +27,8 @@ def Tile_LoadOp : Tile_CheckedOp<"load"> {
 
 def Tile_StoreOp : Tile_CheckedOp<"store"> {
   let summary = "Writes registers to a shared tile";
-  let arguments = (ins Tile_Regs:$value, Tile_Shared:$target);
+  let description = [{ `valid` has one column. Rows that are not valid are not written. }];
+  let arguments = (ins Tile_Regs:$value, Tile_Shared:$target, Optional<Tile_Regs>:$valid);
 }
 
 def Tile_ReadOp : Tile_CheckedOp<"read", [Pure]> {

@@ -216,7 +216,11 @@ LogicalResult ViewOp::verify() {
 LogicalResult LoadOp::verify() { return verifyTransfer(*this, getType(), getSource().getType()); }
 
 LogicalResult StoreOp::verify() {
-  return verifyTransfer(*this, getValue().getType(), getTarget().getType());
+  const RegsType type = getValue().getType();
+  if (getValid() &&
+      getValid().getType() != type.withColumns(1, 1).withElement(IntegerType::get(getContext(), 1)))
+    return emitOpError("needs one i1 for each row");
+  return verifyTransfer(*this, type, getTarget().getType());
 }
 
 LogicalResult ReadOp::verify() {

@@ -215,6 +215,15 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
 // -----
 
 tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+  %s = builtin.unrealized_conversion_cast to !tile.shared<f32[16, 16] of 16>
+  // expected-error @below {{needs one i1 for each row}}
+  tile.store %x, %s, %x : (!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>, !tile.shared<f32[16, 16] of 16>, !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>) -> ()
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
   %a = builtin.unrealized_conversion_cast to i64
   %v = builtin.unrealized_conversion_cast to i1
   // expected-error @below {{gives the stored type, or widens a narrow one to 32 bits}}
