@@ -16,7 +16,7 @@ Axes axesOf(const AttentionSchedule &schedule, const AttentionProblem &problem) 
             {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
             {"", "stages=3", "ping_pong=0", "pack=1", "slack=0", "cluster=2",
              schedule.hopper->hopeful ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"},
-            {"", readsByKey(problem).empty() ? "" : "stage_tables=1"}};
+            {"stage_tables=0", readsByKey(problem).empty() ? "stage_tables=0" : "stage_tables=1"}};
   if (schedule.portable)
     return {{"rows=64 row_warps=4", "rows=128 row_warps=4", "rows=128 row_warps=8"},
             {"keys=32", "keys=64", "keys=128"},
@@ -24,7 +24,7 @@ Axes axesOf(const AttentionSchedule &schedule, const AttentionProblem &problem) 
             {"blocks_per_sm=1", "blocks_per_sm=2"}};
   return {{"decode.keys=64", "decode.keys=128"},
           {"decode.stages=2", "decode.stages=3", "decode.stages=4"},
-          {"decode.blocks_per_sm=1", "decode.blocks_per_sm=2", "decode.blocks_per_sm=3"},
+          {"decode.teams=1", "decode.teams=2", "decode.teams=1 decode.blocks_per_sm=3"},
           {"decode.least_span=2", "decode.least_span=8"}};
 }
 

@@ -27,14 +27,15 @@ public:
 
   void check(const PortableSchedule &s) {
     checkOrder(s, s.rows);
-    checkWarps(s);
+    checkWarps(s, 1);
   }
 
   void check(const DecodeSchedule &s) {
     require(s.headsTogether >= 1 && problem_.k.heads % s.headsTogether == 0,
             "heads_together must divide the KV heads");
     require(s.leastSpan >= 1, "least_span must be positive");
-    checkWarps(s);
+    require(s.teams == 1 || s.teams == 2, "teams must be 1 or 2");
+    checkWarps(s, s.teams);
   }
 
   std::string fault;
@@ -66,7 +67,7 @@ private:
   }
 
   template <typename Schedule>
-  void checkWarps(const Schedule &s) {
+  void checkWarps(const Schedule &s, int teams) {
     const auto isCount = [](int warps) { return warps <= 8 && llvm::isPowerOf2_32(warps); };
     require(isCount(s.rowWarps) && isCount(s.keyWarps) && isCount(s.valueWarps) &&
                 isCount(s.warps()),
@@ -81,7 +82,7 @@ private:
     require(s.keys % (4 * s.warps()) == 0, "each warp must copy a multiple of 4 keys");
     const int live =
         s.rows / s.rowWarps * (s.keys / s.keyWarps + channelsPerWarp(problem_, s)) / tile::warpSize;
-    require(live + 48 <= std::min(255, 2048 / (s.warps() * s.blocksPerSm)),
+    require(live + 48 <= std::min(255, 2048 / (s.warps() * teams * s.blocksPerSm)),
             "the tiles do not fit in registers");
   }
 

@@ -1,6 +1,7 @@
 #include "compiler/schedule/ChooseSchedule.h"
 
 #include "dialect/attn/Queries.h"
+#include "templates/attention/StagedTables.h"
 #include "templates/attention/Templates.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -38,17 +39,23 @@ std::string hopperObstacle(const AttentionProblem &problem) {
 struct ScoreWork {
   int steps = 0;
   bool readsTable = false;
+  /// One whose entries cannot be staged, because they depend on the query too.
+  bool readsTableByRow = false;
   bool callsFunction = false;
 
   explicit ScoreWork(const AttentionProblem &problem) {
     const auto variations = attn::variationsIn(problem.op.getScore());
+    const std::vector<attn::ReadOp> byKey = readsByKey(problem);
     const auto variesByKey = [&](mlir::Value value) {
       return (variations.lookup(value) & attn::ByKey) != 0;
     };
     for (mlir::Operation &op : problem.op.getScore().getOps()) {
       if (op.getNumResults() != 0 && llvm::any_of(op.getOperands(), variesByKey)) {
         ++steps;
-        readsTable = readsTable || mlir::isa<attn::ReadOp>(op);
+        if (const auto read = mlir::dyn_cast<attn::ReadOp>(op)) {
+          readsTable = true;
+          readsTableByRow = readsTableByRow || !llvm::is_contained(byKey, read);
+        }
         callsFunction =
             callsFunction || mlir::isa<mlir::math::TanhOp, mlir::math::ExpOp, mlir::math::LogOp,
                                        mlir::math::SqrtOp, attn::CallOp>(op);
@@ -75,7 +82,7 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
     s.stages = 4;
     // Three warpgroups leave no registers for a score beside 128 keys.
     if (score.steps > 0)
-      s.keys = score.readsTable ? 64 : 96;
+      s.keys = score.readsTableByRow ? 64 : 96;
   }
   static_cast<TileOrder &>(s) = chooseOrder(problem);
   if (sharedBytes(problem, s) > target.sharedBytesPerBlock) {
@@ -84,6 +91,10 @@ HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &targe
   }
   while (sharedBytes(problem, s) > target.sharedBytesPerBlock)
     s.keys -= 16;
+  // The shortest steps of three warpgroups do not pay for the barrier.
+  s.stageTables = !readsByKey(problem).empty() && !(s.consumers() == 3 && s.keys == 64);
+  if (sharedBytes(problem, s) > target.sharedBytesPerBlock)
+    s.stageTables = false;
   return s;
 }
 
@@ -126,10 +137,11 @@ DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const T
       s.rowWarps /= 2;
     s.keyWarps = std::min(s.keyWarps, s.keys / 16);
   }
-  s.blocksPerSm =
-      std::clamp(blocksThatFit(sharedBytes(problem, s), target), 1, s.warps() > 4 ? 1 : 2);
-  // One block on each SM keeps up with DRAM if it has no conversions to make.
-  if (s.blocksPerSm == 2 && s.rowWarps == 1 && problem.k.elementBytes() == 2 && s.stages == 2)
+  s.teams = 2;
+  if (s.warps() > 4 || !fits())
+    s.teams = 1;
+  // Half of the teams keep up with DRAM if they have no conversions to make.
+  if (s.teams == 2 && s.rowWarps == 1 && problem.k.elementBytes() == 2 && s.stages == 2)
     s.leastBusy = 45;
   return s;
 }

@@ -45,6 +45,7 @@ void eachField(DecodeSchedule &s, auto visit) {
   visit("decode.row_warps", s.rowWarps);
   visit("decode.key_warps", s.keyWarps);
   visit("decode.value_warps", s.valueWarps);
+  visit("decode.teams", s.teams);
   visit("decode.blocks_per_sm", s.blocksPerSm);
   visit("decode.heads_together", s.headsTogether);
   visit("decode.least_span", s.leastSpan);

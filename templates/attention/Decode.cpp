@@ -1,5 +1,6 @@
 // Few queries over many keys. A tile is the rows of one KV head's whole group, so each key is read
-// once. The steps of all tiles are laid in one line, and each block takes an equal span of it.
+// once. The steps of all tiles are laid in one line, and each worker takes an equal span of it.
+#include "templates/attention/Division.h"
 #include "templates/attention/SplitMerge.h"
 #include "templates/attention/Templates.h"
 
@@ -8,8 +9,9 @@
 namespace treadle {
 namespace {
 
-/// What starting and finishing a tile costs, in steps.
-constexpr int tileOverhead = 1;
+/// Starting and finishing a tile costs about a step. From this length on it is not counted, so that
+/// equal tiles divide evenly.
+constexpr int longTileSteps = 32;
 
 /// The blocks that any of a request's queries may see.
 BlockRange blocksOf(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
@@ -33,65 +35,41 @@ struct RequestWork {
 
   RequestWork(const Request &request, BlockRange blocks, int group, int rows)
       : blocks(blocks), tilesPerHead(toI32(ceilDiv(toI64(request.qLen) * group, rows))),
-        tileCost(blocks.end - blocks.first + tileOverhead) {}
+        tileCost(blocks.end - blocks.first + toI32(blocks.end - blocks.first < longTileSteps)) {}
 };
 
-/// Lengths, pages and keys are read one after the other, and each would wait for DRAM.
-void prefetchInputs(KernelBuilder &b, const AttentionProblem &problem) {
-  constexpr int lineBytes = 128;
-  const auto prefetch = [&](const std::string &name, int rank, Val thread) {
-    Formula last = "0";
-    for (int axis = 0; axis < rank; ++axis)
-      last += fmt::format(" + ({0}.shape[{1}] - 1) * {0}.stride[{1}]", name, axis);
-    const Val offset = toI64(thread) * lineBytes;
-    const Val address = b.param64(name + ".address");
-    b.prefetch(address + offset, address != 0 && offset < b.param64(last));
-  };
-  // These only warm the translation of addresses.
-  for (const HeadsTensor *tensor : {&problem.q, &problem.k, &problem.v, &problem.out})
-    b.prefetch(b.param64(tensor->address()),
-               b.threadId() == 0 && b.param64(tensor->address()) != 0);
-  prefetch("kv_lens", 1, b.threadId());
-  if (problem.k.isPaged())
-    prefetch("page_table", 2, b.threadId() * b.blockCount() + b.blockId());
+/// The part of its worker's blocks that a team takes.
+BlockRange partOf(BlockRange blocks, const Team &team, const Worker &worker) {
+  const Val middle = (blocks.first + blocks.end) >> 1;
+  return {select(worker.isWholeBlock && team.index() == 1, middle, blocks.first),
+          select(worker.isWholeBlock && team.index() == 0, middle, blocks.end)};
 }
 
-/// The steps that each block takes. Equally long requests need no splits if that is a whole number
-/// of tiles, which is worth leaving some blocks idle for.
-Val spanOf(KernelBuilder &b, const AttentionProblem &problem, const DecodeSchedule &schedule,
-           Val total, Val isShort) {
-  constexpr int leastBusyIfLong = 85;
-  const Formula spans =
-      fmt::format("max($sms * {} / {}, 1)", schedule.blocksPerSm, schedule.headsTogether);
-  const Formula tiles =
-      fmt::format("max({} * {}, 1)", problem.batch(), problem.k.heads / schedule.headsTogether);
-  const Formula each = fmt::format("cdiv({}, {})", tiles, spans);
-  const Val busy = b.param32(fmt::format("100 * {} / ({} * {})", tiles, each, spans));
-  const Val isWhole = busy >= select(isShort, b.i32(schedule.leastBusy),
-                                     std::max(schedule.leastBusy, leastBusyIfLong));
-  return max(ceilDiv(total * select(isWhole, b.param32(each), 1),
-                     select(isWhole, b.param32(tiles), b.param32(spans))),
-             schedule.leastSpan);
+int teamSharedBytes(const AttentionProblem &problem, const WarpTiling &schedule) {
+  return std::max(sharedBytes(problem, schedule), SplitMerge::sharedBytes(problem, schedule));
 }
 
 } // namespace
 
 int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule) {
-  return std::max(sharedBytes(problem, static_cast<const WarpTiling &>(schedule)),
-                  SplitMerge::sharedBytes(problem, schedule));
+  return schedule.teams * teamSharedBytes(problem, schedule);
 }
 
 void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
                 const DecodeSchedule &schedule, int mostTokens) {
   const int together = schedule.headsTogether;
   const int group = problem.groupSize();
-  KernelBuilder b(module, problem.op.getName().str() + "_decode", schedule.warps() * tile::warpSize,
-                  schedule.blocksPerSm,
-                  fmt::format("{0} > 0 ? max($sms * {1} / {2}, 1) * {2} : 0", problem.batch(),
-                              schedule.blocksPerSm, together));
-  WarpAttention attention(b, problem, schedule);
-  SplitMerge merger(b, problem, schedule);
-  prefetchInputs(b, problem);
+  const Division division(problem, schedule);
+  KernelBuilder b(module, problem.op.getName().str() + "_decode",
+                  schedule.teams * schedule.warps() * tile::warpSize, schedule.blocksPerSm,
+                  fmt::format("{} > 0 ? {} : 0", problem.batch(), division.blocks()));
+  const Team team(b, schedule.teams, teamSharedBytes(problem, schedule));
+  const Val teamsShare = b.param32(division.teamsShare()) != 0;
+  // Second teams come last, so that they are the first to be left idle.
+  const Worker worker{b.blockId() + select(teamsShare, 0, team.index() * b.blockCount()),
+                      teamsShare};
+  WarpAttention attention(b, team, problem, schedule);
+  SplitMerge merger(b, team, worker, problem, schedule);
   WorkLine line(b, problem, [&](const Request &request) {
     const RequestWork work(request, blocksOf(b, problem, request, schedule.keys), group,
                            schedule.rows);
@@ -106,14 +84,13 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   });
   const TableRanges tables;
 
-  const Val headLane = b.blockId() % together;
+  const Val headLane = worker.index % together;
   const int stepBytes = together * schedule.keys * problem.bytesPerKey();
   const Val isShort = line.total() <= b.i64((int64_t{schedule.shortMegabytes} << 20) / stepBytes);
   // Requests that need more rows may take several tiles, which read the same keys.
   const Val readOnce = schedule.rowWarps == 1 ? isShort : Val();
-  // ptxas calls a function for a 64-bit division, and would take its result for divergent.
-  const Val span = b.shuffle(spanOf(b, problem, schedule, line.total(), isShort), 0);
-  Val position = b.blockId() / together * span;
+  const Val span = division.spanOf(b, line.total(), isShort);
+  Val position = worker.index / together * span;
   const Val end = min(position + span, line.total());
   // Split points depend on the whole batch. Without splits, a tile goes to the span it starts in.
   const Val keepsTilesWhole = b.param32("batch_invariant") != 0;
@@ -125,29 +102,37 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
         const std::vector<Val> &found = place.details;
         const Request request{place.request, found[2], found[3], found[4], found[5]};
         const RequestWork work(request, {found[0], found[1]}, group, schedule.rows);
-        const Val number = b.shuffle(toI32(place.offset / work.tileCost), 0);
-        const Val done = place.offset - toI64(number) * work.tileCost;
-        const Val tileStart = position - done;
-        const Val tileEnd = tileStart + work.tileCost;
+        Val headSet = b.i32(0);
+        Val firstRow = b.i64(0);
+        Val done = toI32(place.offset);
+        // Divisions are slow, and a request often has one place in the line.
+        b.when(place.offset >= work.tileCost, {headSet, firstRow, done}, [&] {
+          // ptxas calls a function for a 64-bit division, and would take its result for divergent.
+          const Val number = b.shuffle(toI32(place.offset / work.tileCost), 0);
+          done = toI32(place.offset - toI64(number) * work.tileCost);
+          headSet = number / work.tilesPerHead;
+          firstRow = toI64(number - headSet * work.tilesPerHead) * schedule.rows;
+        });
+        const Val tileEnd = position + (work.tileCost - done);
 
         b.when(!keepsTilesWhole || done == 0, [&] {
-          const Val headSet = number / work.tilesPerHead;
-          const Val firstRow = toI64(number - headSet * work.tilesPerHead) * schedule.rows;
           const QueryTile tile{request, (headSet * together + headLane) * group,
                                toI32(firstRow / group), toI32(firstRow % group), group};
-          const auto blockAt = [&](Val point) {
-            return work.blocks.first + toI32(max(point - tileStart - tileOverhead, 0));
+          const Val left = select(keepsTilesWhole, 0, toI32(max(tileEnd - end, 0)));
+          const auto beforeEnd = [&](Val steps) {
+            return max(work.blocks.end - steps, work.blocks.first);
           };
-          const Val stop = select(keepsTilesWhole, tileEnd, min(tileEnd, end));
+          const BlockRange blocks{beforeEnd(work.tileCost - done), beforeEnd(left)};
           KeyBlockWalk walk(b, problem, tile.box(problem, schedule.rows), schedule.keys,
-                            {blockAt(position), blockAt(stop)}, tables);
+                            partOf(blocks, team, worker), tables);
+          const WarpAttention::Upcoming first = attention.start(tile, walk);
           const auto spansIn = [&](Val steps) {
-            return ceilDiv(toI32(steps), toI32(min(span, INT32_MAX)));
+            return ceilDiv(steps, toI32(min(span, INT32_MAX)));
           };
           const Val before = spansIn(done);
-          const Val spans = before + 1 + spansIn(tileEnd - stop);
-          merger.finish(tile, attention, attention.attend(tile, walk, readOnce),
-                        {b.blockId() - before * together, spans, b.i32(together)}, before);
+          const Val spans = before + 1 + spansIn(left);
+          merger.finish(tile, attention, attention.attend(tile, walk, first, readOnce),
+                        {worker.index - before * together, spans, b.i32(together)}, before);
         });
         position = tileEnd;
       });

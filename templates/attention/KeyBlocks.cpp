@@ -70,15 +70,21 @@ KeyBlockWalk KeyBlockWalk::whole(KernelBuilder &b, const AttentionProblem &probl
 }
 
 KeyBlock KeyBlockWalk::next() {
+  const auto isWhole = [&](Val block) {
+    return (block + 1) * keysPerBlock_ <= box_.coordinates.at(Coordinate::KvLen);
+  };
+  if (bounds_.empty()) {
+    base_ = base_ - 1;
+    return {select(base_ < first_, -1, KeyBlock::make(base_, !isWhole(base_)).word)};
+  }
   b_.loop(
       variables(), [&] { return visible_ == 0 && base_ > first_; },
       [&] {
         base_ = base_ - warpSize;
         const Val block = max(base_ + b_.lane(), first_);
         const Verdict verdict = judge(b_, bounds_, box_, {block, block + 1}, keysPerBlock_);
-        const Val isWhole = (block + 1) * keysPerBlock_ <= box_.coordinates.at(Coordinate::KvLen);
         visible_ = b_.ballot(verdict.maySee && base_ + b_.lane() >= first_);
-        masked_ = b_.ballot(!(verdict.seesAll && isWhole));
+        masked_ = b_.ballot(!(verdict.seesAll && isWhole(block)));
       });
   const Val bit = 31 - leadingZeros(visible_ | 1);
   const KeyBlock block = KeyBlock::make(base_ + bit, ((masked_ >> bit) & 1) != 0);

@@ -17,14 +17,14 @@ void emitPortablePrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   const TableRanges tables(module, problem.op);
   KernelBuilder b(module, problem.op.getName().str() + "_prefill",
                   schedule.warps() * tile::warpSize, schedule.blocksPerSm, blocks);
-  WarpAttention attention(b, problem, schedule);
+  WarpAttention attention(b, Team(b), problem, schedule);
   PrefillTiles tiles(b, problem, schedule.rows, schedule, skipTokens);
 
   const auto work = [&](Val number) {
     const QueryTile tile = tiles.at(number);
     KeyBlockWalk walk =
         KeyBlockWalk::whole(b, problem, tile.box(problem, schedule.rows), schedule.keys, tables);
-    const Partial whole = attention.attend(tile, walk);
+    const Partial whole = attention.attend(tile, walk, attention.start(tile, walk));
     writeResult(b, problem, tile, attention.rowsOf(tile), whole);
   };
   if (problem.q.isRagged())

@@ -62,10 +62,16 @@ Val PageLookup::outer() const {
 
 WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure)
     : b_(b), problem_(problem), measure_(std::move(measure)), firstRequest_(b.i32(0)),
-      lanes_(measureFrom(firstRequest_)), end_(runningSum(b, lanes_.front())),
-      total_(b.shuffle(end_, warpSize - 1)) {
+      lanes_(measureFrom(firstRequest_)), end_(b.shuffle(lanes_.front(), 0)), total_(end_) {
   const Val batch = b.param32(problem.batch());
+  b.when(batch > 1, {end_, total_}, [&] {
+    end_ = runningSum(b, lanes_.front());
+    total_ = b.shuffle(end_, warpSize - 1);
+  });
   b.when(batch > warpSize, total_, [&] {
+    // Each round would wait for DRAM.
+    constexpr int leastPerLine = 16;
+    Table::ofIndices(b, "kv_lens").prefetch({warpSize + b.lane() * leastPerLine});
     Val rest = b.materialize(0, total_.type());
     b.forRange(warpSize, batch, warpSize, rest,
                [&](Val first) { rest = rest + measureFrom(first).front(); });

@@ -56,11 +56,13 @@ struct WarpTiling : Tiling {
 struct PortableSchedule : WarpTiling, TileOrder {};
 
 struct DecodeSchedule : WarpTiling {
+  /// Sets of such warps in a block. Each takes a span of its own, or half of the block's.
+  int teams = 1;
   /// KV heads that neighbouring blocks read side by side, so that DRAM sees whole tokens.
   int headsTogether = 1;
   /// The fewest steps that are worth a split of their own.
   int leastSpan = 4;
-  /// A short call gives each block whole tiles if that keeps this percentage of them busy.
+  /// A short call gives each worker whole tiles if that keeps this percentage of them busy.
   int leastBusy = 85;
   /// The most that a short call reads. Its K and V are the first to leave L2, and so spare what is
   /// there. A longer stream runs slower that way.

@@ -13,6 +13,7 @@ namespace {
 /// A warp holds one row.
 constexpr Layout rowLayout{tile::warpSize, tile::warpSize, 4};
 constexpr double noTop = -std::numeric_limits<double>::infinity();
+constexpr int smallGroup = 3;
 
 int columnsOf(const AttentionProblem &problem, const WarpTiling &schedule) {
   return roundUp(channelsPerWarp(problem, schedule) * schedule.valueWarps, rowLayout.columnStep());
@@ -31,45 +32,71 @@ int SplitMerge::sharedBytes(const AttentionProblem &problem, const WarpTiling &s
   return sharedBytesOf(rows, columnsOf(problem, schedule), 4) + 2 * sharedBytesOf(rows, 1, 4);
 }
 
-SplitMerge::SplitMerge(KernelBuilder &b, const AttentionProblem &problem,
-                       const WarpTiling &schedule)
-    : b_(b), problem_(problem), schedule_(schedule), columns_(columnsOf(problem, schedule)) {
+SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
+                       const AttentionProblem &problem, const WarpTiling &schedule)
+    : b_(b), team_(team), worker_(worker), problem_(problem), schedule_(schedule),
+      columns_(columnsOf(problem, schedule)) {
   const int rows = schedule.keyWarps * schedule.rows;
-  b.reuseShared(0);
-  shares_ = {b.alloc(b.f32Type(), rows, columns_), b.alloc(b.f32Type(), rows, 1),
-             b.alloc(b.f32Type(), rows, 1)};
-  const std::string blocks = b.kernel().getBlocks().str();
+  for (int i = 0; i < team.count(); ++i) {
+    b.reuseShared(0);
+    const auto alloc = [&](int columns) {
+      return team.allocIn(i == 0 ? team.index() : b.i32(i), b.f32Type(), rows, columns);
+    };
+    shares_.push_back({alloc(columns_), alloc(1), alloc(1)});
+  }
+  const Formula workers = fmt::format("({}) * {}", b.kernel().getBlocks().str(), team.count());
   b.kernel().setWorkspaceBytes(
-      fmt::format("({}) * {}", blocks, 2 * schedule.rows * rowBytes(problem)));
-  b.kernel().setCounterBytes(fmt::format("({}) * {}", blocks, 4 * schedule.warps()));
+      fmt::format("{} * {}", workers, 2 * schedule.rows * rowBytes(problem)));
+  b.kernel().setCounterBytes(fmt::format("{} * {}", workers, 4 * schedule.warps()));
   // The first arrival would otherwise wait for DRAM, and so would the read of a top and a sum,
   // which fill only part of a sector.
-  const Val row = b.blockId() * (2 * schedule.rows) + b.threadId();
+  const Val row = worker.index * (2 * schedule.rows) + team.thread();
   b.prefetch(b.param64("$workspace") + row * rowBytes(problem) + valueBytes(problem),
-             b.threadId() < 2 * schedule.rows);
-  b.prefetch(b.param64("$counters") + b.blockId() * (4 * schedule.warps()), b.threadId() == 0);
+             team.thread() < 2 * schedule.rows);
+  b.prefetch(b.param64("$counters") + worker.index * (4 * schedule.warps()), team.thread() == 0);
 }
 
 /// As many as registers allow, because each round waits for L2. An H100 splits each of 8 heads in
-/// 33, which is two rounds of 17.
+/// at most 33, which is two rounds of 17.
 int SplitMerge::rowsPerRound() const { return 2176 / columns_; }
 
-Partial SplitMerge::mergeWarps(Val row) {
+Partial SplitMerge::mergeWarps(Val row, int teams) {
   std::vector<Partial> parts;
-  for (int warp = 0; warp < schedule_.keyWarps; ++warp) {
-    const auto load = [&](Val buffer) {
-      return b_.load(b_.viewRows(buffer, warp * schedule_.rows + row, 1), rowLayout);
-    };
-    parts.push_back({load(shares_.values), load(shares_.top), load(shares_.sum)});
+  for (const Partial &share : llvm::ArrayRef(shares_).take_front(teams)) {
+    for (int warp = 0; warp < schedule_.keyWarps; ++warp) {
+      const auto load = [&](Val buffer) {
+        return b_.load(
+            b_.viewRows(b_.viewRows(buffer, warp * schedule_.rows, schedule_.rows), row, 1),
+            rowLayout);
+      };
+      parts.push_back({load(share.values), load(share.top), load(share.sum)});
+    }
   }
   return merge(parts);
 }
 
-/// A block has two places: for a tile that it starts and others go on with, and for one that it
+/// A worker has two places: for a tile that it starts and others go on with, and for one that it
 /// goes on with.
-Val SplitMerge::rowAddress(Val block, Val row, Val starter) {
-  const Val place = 2 * block + toI32(block == starter);
+Val SplitMerge::rowAddress(Val worker, Val row, Val starter) {
+  const Val place = 2 * worker + toI32(worker == starter);
   return b_.param64("$workspace") + (place * schedule_.rows + row) * rowBytes(problem_);
+}
+
+/// Each lane reads every top and sum, which is sooner done than passing them between lanes.
+Partial SplitMerge::mergeSmallGroup(Val row, const Splits &group, Val starter) {
+  const int bytes = valueBytes(problem_);
+  const tile::RegsType values = b_.regs(b_.f32Type(), 1, columns_, rowLayout);
+  std::vector<Partial> parts;
+  for (int i = 0; i < smallGroup; ++i) {
+    const Val exists = i < group.count;
+    const Val address = rowAddress(group.worker(i), row, starter);
+    const auto word = [&](int offset) {
+      return b_.gather({address + offset, exists, 1}, values.withColumns(1, 1));
+    };
+    parts.push_back({b_.gather({address, exists, bytes / 4}, values),
+                     select(exists, word(bytes), noTop), word(bytes + 4)});
+  }
+  return merge(parts);
 }
 
 Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
@@ -78,21 +105,28 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
   const tile::RegsType onePerLane =
       b_.regs(b_.f32Type(), tile::warpSize, 1, {tile::warpSize, 1, 1});
   Partial all{b_.broadcast(0.0, values), b_.f32(noTop), b_.f32(0)};
-  b_.forRange(0, group.count, rowsPerRound(), all.variables(), [&](Val first) {
-    const Val count = min(group.count - first, rowsPerRound());
-    // Each lane weighs one split.
-    const Val own = rowAddress(group.block(first + b_.lane()), row, starter);
+  const auto countFrom = [&](Val first) { return min(group.count - first, rowsPerRound()); };
+  // Each lane weighs one split. Its top and sum are read ahead of the round, where ptxas would read
+  // them last, although they are needed first.
+  Val ownTop, ownSum;
+  const auto readOwn = [&](Val first) {
+    const Val own = rowAddress(group.worker(first + b_.lane()), row, starter);
     const auto ownWord = [&](int offset) {
-      return b_.element(b_.gather({own + offset, b_.lane() < count, 1}, onePerLane));
+      return b_.element(b_.gather({own + offset, b_.lane() < countFrom(first), 1}, onePerLane));
     };
-    const Val top = select(b_.lane() < count, ownWord(bytes), noTop);
-    const Val sum = ownWord(bytes + 4);
-    const Val second = rowAddress(group.block(first + 1), row, starter);
+    ownTop = ownWord(bytes);
+    ownSum = ownWord(bytes + 4);
+  };
+  readOwn(b_.i32(0));
+  b_.forRange(0, group.count, rowsPerRound(), {all.variables(), ownTop, ownSum}, [&](Val first) {
+    const Val count = countFrom(first);
+    const Val top = select(b_.lane() < count, ownTop, noTop);
+    const Val second = rowAddress(group.worker(first + 1), row, starter);
     const Val stride = toI64(group.stride * (2 * schedule_.rows * rowBytes(problem_)));
     std::vector<Val> rows;
     for (int i = 0; i < rowsPerRound(); ++i) {
       const Val address =
-          i == 0 ? rowAddress(group.block(first), row, starter) : second + (i - 1) * stride;
+          i == 0 ? rowAddress(group.worker(first), row, starter) : second + (i - 1) * stride;
       rows.push_back(b_.gather({address, i < count, bytes / 4}, values));
     }
 
@@ -100,36 +134,54 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
     const Val earlier = weightOf(all.top, newTop);
     const Val weight = weightOf(top, newTop);
     all = {all.values * earlier, newTop,
-           fma(all.sum, earlier, b_.overLanes(sum * weight, tile::operator+))};
+           fma(all.sum, earlier, b_.overLanes(ownSum * weight, tile::operator+))};
     for (int i = 0; i < rowsPerRound(); ++i)
       all.values = fma(rows[i], b_.shuffle(weight, i), all.values);
+    const Val next = first + rowsPerRound();
+    b_.when(next < group.count, {ownTop, ownSum}, [&] { readOwn(next); });
   });
   const tile::RegsType single = values.withColumns(1, 1);
   return {all.values, b_.broadcast(all.top, single), b_.broadcast(all.sum, single)};
 }
 
-void SplitMerge::storeShare(const WarpAttention &attention, const Partial &share) {
+void SplitMerge::storeShare(const WarpAttention &attention, const Partial &share, Val rows) {
   const tile::RegsType type = share.values.regs();
+  const Val valid = b_.rowIndices(attention.firstRow(), type.getRows(), fragment) < rows;
   const auto place = [&](Val buffer) {
     return b_.viewRows(buffer, attention.keyWarp() * schedule_.rows + attention.firstRow(),
                        type.getRows());
   };
-  b_.store(share.values,
-           b_.viewColumns(place(shares_.values), attention.firstChannel(), type.getColumns()));
+  b_.store(
+      share.values,
+      b_.viewColumns(place(shares_.front().values), attention.firstChannel(), type.getColumns()),
+      valid);
   b_.when(attention.firstChannel() == 0, [&] {
-    b_.store(share.top, place(shares_.top));
-    b_.store(share.sum, place(shares_.sum));
+    b_.store(share.top, place(shares_.front().top));
+    b_.store(share.sum, place(shares_.front().sum));
   });
-  b_.syncBlock();
+}
+
+void SplitMerge::syncWorker() {
+  if (team_.count() == 1)
+    team_.sync();
+  else
+    b_.when(worker_.isWholeBlock, [&] { b_.syncBlock(); }, [&] { team_.sync(); });
 }
 
 void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, const Partial &share,
                         Splits splits, Val index) {
-  storeShare(attention, share);
-  const int groupSize = 2 * rowsPerRound();
-  const Val warp = b_.warp();
   const Val tokens = min(tile.request.qLen - tile.firstToken, schedule_.rows + 1);
   const Val rows = min(tokens * tile.pack - tile.firstSlot, schedule_.rows);
+  storeShare(attention, share, rows);
+  syncWorker();
+  b_.when(!worker_.isWholeBlock || team_.index() == 0,
+          [&] { mergeLevels(tile, rows, splits, index); });
+  syncWorker();
+}
+
+void SplitMerge::mergeLevels(const QueryTile &tile, Val rows, Splits splits, Val index) {
+  const int groupSize = 2 * rowsPerRound();
+  const Val warp = team_.warp();
 
   // At each level this warp makes the part with `index` among `splits` from the parts in `group`,
   // or at first from shared memory.
@@ -137,13 +189,25 @@ void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, c
   const auto makeRow = [&](Val row) {
     const Val zero = b_.splat(0.0, 1, 1, rowLayout);
     Partial part{b_.splat(0.0, 1, columns_, rowLayout), zero, zero};
-    b_.when(
-        group.count == 0, part.variables(), [&] { part = mergeWarps(row); },
-        [&] { part = mergeGroup(row, group, splits.first); });
+    const auto fromShared = [&] {
+      if (team_.count() == 1)
+        part = mergeWarps(row, 1);
+      else
+        b_.when(
+            worker_.isWholeBlock, part.variables(), [&] { part = mergeWarps(row, team_.count()); },
+            [&] { part = mergeWarps(row, 1); });
+    };
+    const auto fromWorkspace = [&] {
+      b_.when(
+          group.count <= smallGroup, part.variables(),
+          [&] { part = mergeSmallGroup(row, group, splits.first); },
+          [&] { part = mergeGroup(row, group, splits.first); });
+    };
+    b_.when(group.count == 0, part.variables(), fromShared, fromWorkspace);
     b_.when(
         splits.count == 1, [&] { writeResult(b_, problem_, tile, tile.rows(problem_, row), part); },
         [&] {
-          const Val address = rowAddress(splits.block(index), row, splits.first);
+          const Val address = rowAddress(splits.worker(index), row, splits.first);
           const int bytes = valueBytes(problem_);
           b_.scatter(part.values, {address, b_.boolean(true), bytes / 4});
           b_.scatter(part.top, {address + bytes, b_.boolean(true), 1});
@@ -153,19 +217,19 @@ void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, c
   b_.doWhile({index, splits.count, splits.stride, group.variables()}, [&] {
     b_.forRange(warp, rows, schedule_.warps(), {}, makeRow);
     const Val leader = index / groupSize * groupSize;
-    group = {splits.block(leader), min(splits.count - leader, groupSize), splits.stride};
+    group = {splits.worker(leader), min(splits.count - leader, groupSize), splits.stride};
     Val goesOn = splits.count > 1;
     b_.syncWarp();
     b_.when(group.count > 1, goesOn, [&] {
-      // No other group, at any level, has this block as its second.
-      const Val counter = b_.param64("$counters") + 4 * (group.block(1) * schedule_.warps() + warp);
+      // No other group, at any level, has this worker as its second.
+      const Val counter =
+          b_.param64("$counters") + 4 * (group.worker(1) * schedule_.warps() + warp);
       goesOn = b_.count(counter, group.count, true) == group.count - 1;
     });
     index = index / groupSize;
     splits = {splits.first, ceilDiv(splits.count, groupSize), splits.stride * groupSize};
     return goesOn;
   });
-  b_.syncBlock();
 }
 
 } // namespace treadle

@@ -41,18 +41,20 @@ int sharedBytes(const AttentionProblem &problem, const WarpTiling &schedule) {
   return sharedBytesOf(schedule.rows, problem.q.dim, 2) + schedule.stages * stage;
 }
 
-WarpAttention::WarpAttention(KernelBuilder &b, const AttentionProblem &problem,
+WarpAttention::WarpAttention(KernelBuilder &b, const Team &team, const AttentionProblem &problem,
                              const WarpTiling &schedule)
-    : b_(b), problem_(problem), schedule_(schedule), warpRows_(schedule.rows / schedule.rowWarps),
-      q_(b.alloc(problem.operandType, schedule.rows, problem.q.paddedDim())),
-      k_(b.alloc(problem.k.element, schedule.keys, keyColumns(problem, schedule), schedule.stages)),
+    : b_(b), team_(team), problem_(problem), schedule_(schedule),
+      warpRows_(schedule.rows / schedule.rowWarps),
+      q_(team.alloc(problem.operandType, schedule.rows, problem.q.paddedDim())),
+      k_(team.alloc(problem.k.element, schedule.keys, keyColumns(problem, schedule),
+                    schedule.stages)),
       v_(problem.valuesInKeys() ? k_
-                                : b.alloc(problem.v.element, schedule.keys,
-                                          valueColumns(problem, schedule), schedule.stages)) {
-  warp_ = b.warp();
-  firstRow_ = warp_ % schedule.rowWarps * warpRows_;
-  keyWarp_ = warp_ / schedule.rowWarps % schedule.keyWarps;
-  firstChannel_ = warp_ / (schedule.rowWarps * schedule.keyWarps) % schedule.valueWarps *
+                                : team.alloc(problem.v.element, schedule.keys,
+                                             valueColumns(problem, schedule), schedule.stages)) {
+  const Val warp = team.warp();
+  firstRow_ = warp % schedule.rowWarps * warpRows_;
+  keyWarp_ = warp / schedule.rowWarps % schedule.keyWarps;
+  firstChannel_ = warp / (schedule.rowWarps * schedule.keyWarps) % schedule.valueWarps *
                   channelsPerWarp(problem, schedule);
 }
 
@@ -65,7 +67,7 @@ QueryRows WarpAttention::rowsOf(const QueryTile &tile) {
 void WarpAttention::forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass) {
   const Layout layout = copyLayout(target);
   const int rows = layout.rowStep();
-  b_.forRange(warp_ * rows, b_.i32(target.shared().getRows()), schedule_.warps() * rows, {},
+  b_.forRange(team_.warp() * rows, b_.i32(target.shared().getRows()), schedule_.warps() * rows, {},
               [&](Val first) {
                 pass(b_.rowIndices(first, rows, layout), b_.viewRows(target, first, rows), layout);
               });
@@ -114,33 +116,33 @@ bool WarpAttention::copiesFromOnePage() const {
 }
 
 Val WarpAttention::firstCopiedKey(KeyBlock block) {
-  return block.index() * schedule_.keys + warp_ * (schedule_.keys / schedule_.warps());
+  return block.index() * schedule_.keys + team_.warp() * (schedule_.keys / schedule_.warps());
 }
 
-PageLookup WarpAttention::lookUp(const QueryTile &tile, KeyBlock block) {
+WarpAttention::Upcoming WarpAttention::advance(const QueryTile &tile, KeyBlockWalk &walk) {
+  const KeyBlock block = walk.next();
   Val key = firstCopiedKey(block);
   if (!copiesFromOnePage())
     key = b_.rowIndices(key, schedule_.keys / schedule_.warps(), copyLayout(k_));
-  return {b_, problem_, tile.request.index, key};
+  return {block, {b_, problem_, tile.request.index, key}};
 }
 
-void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages,
-                             Val slot, Val readOnce) {
+void WarpAttention::copyKeys(const QueryTile &tile, const Upcoming &next, Val slot, Val readOnce) {
   const Request &request = tile.request;
   const int rows = schedule_.keys / schedule_.warps();
-  const Val first = firstCopiedKey(block);
+  const Val first = firstCopiedKey(next.block);
   const auto rowOf = [&](Val key) {
     return problem_.k.isPaged() ? key % problem_.pageSize : request.kvStart + key;
   };
   const auto copy = [&](const HeadsTensor &tensor, Val buffer) {
-    const Val target = b_.viewRows(b_.slot(buffer, slot), warp_ * rows, rows);
+    const Val target = b_.viewRows(b_.slot(buffer, slot), team_.warp() * rows, rows);
     const Layout layout = copyLayout(target);
     if (problem_.aligned) {
       const Val key = b_.rowIndices(first, rows, layout);
       const Val row = copiesFromOnePage() ? b_.rowIndices(rowOf(first), rows, layout) : rowOf(key);
-      b_.copyRows(
-          problem_.rows(b_, tensor, pages.outer(), row, tile.kvHead(problem_), key < request.kvLen),
-          target, readOnce);
+      b_.copyRows(problem_.rows(b_, tensor, next.pages.outer(), row, tile.kvHead(problem_),
+                                key < request.kvLen),
+                  target, readOnce);
       return;
     }
     const tile::RegsType type =
@@ -159,13 +161,17 @@ void WarpAttention::copyKeys(const QueryTile &tile, KeyBlock block, const PageLo
     copy(problem_.v, v_);
 }
 
-Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Val readOnce) {
+WarpAttention::Upcoming WarpAttention::start(const QueryTile &tile, KeyBlockWalk &walk) {
+  const Upcoming first = advance(tile, walk);
+  loadQuery(tile);
+  return first;
+}
+
+Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Upcoming next,
+                              Val readOnce) {
   const int stages = schedule_.stages;
   const int warpKeys = schedule_.keys / schedule_.keyWarps;
   const int channels = channelsPerWarp(problem_, schedule_);
-  KeyBlock next = walk.next();
-  PageLookup pages = lookUp(tile, next);
-  loadQuery(tile);
   const Scoring scoring(b_, problem_, rowsOf(tile));
   Softmax softmax(b_, warpRows_, schedule_.slack);
   Val values = b_.splat(0.0, warpRows_, channels, fragmentBeside(problem_.v));
@@ -188,18 +194,20 @@ Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Val rea
   // flight, if there is one yet.
   std::vector<Val> inFlight(stages - 1, b_.i32(-1));
   Val slot = b_.i32(0);
-  const Variables loading{walk.variables(), next.word, pages.variables(), inFlight, slot};
-  b_.doWhile({loading, softmax.variables(), values}, [&] {
+  const Variables ahead{walk.variables(), next.block.word, next.pages.variables()};
+  b_.doWhile({ahead, inFlight, slot, softmax.variables(), values}, [&] {
     b_.copyWait(stages - 2);
-    b_.syncBlock();
-    b_.when(next.exists(), [&] { copyKeys(tile, next, pages, slot, readOnce); });
+    team_.sync();
+    const KeyBlock newest = next.block;
+    b_.when(newest.exists(), ahead, [&] {
+      copyKeys(tile, next, slot, readOnce);
+      next = advance(tile, walk);
+    });
     b_.copyCommit();
     slot = select(slot == stages - 1, 0, slot + 1);
     const KeyBlock oldest{inFlight.front()};
     std::shift_left(inFlight.begin(), inFlight.end(), 1);
-    inFlight.back() = next.word;
-    next = walk.next();
-    pages = lookUp(tile, next);
+    inFlight.back() = newest.word;
 
     b_.when(oldest.exists(), {softmax.variables(), values}, [&] { attendBlock(oldest, slot); });
     Val more = b_.boolean(false);
@@ -208,7 +216,7 @@ Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Val rea
     return more;
   });
   b_.copyWait(0);
-  b_.syncBlock();
+  team_.sync();
   return softmax.finish(values, scoring);
 }
 

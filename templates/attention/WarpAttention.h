@@ -3,12 +3,14 @@
 
 #include "templates/attention/Schedule.h"
 #include "templates/attention/Softmax.h"
+#include "templates/attention/Team.h"
 
 namespace treadle {
 
 class WarpAttention {
 public:
-  WarpAttention(KernelBuilder &b, const AttentionProblem &problem, const WarpTiling &schedule);
+  WarpAttention(KernelBuilder &b, const Team &team, const AttentionProblem &problem,
+                const WarpTiling &schedule);
 
   /// This warp's share of the tile's rows, of each block's keys and of V's channels.
   Val firstRow() const { return firstRow_; }
@@ -16,27 +18,34 @@ public:
   Val firstChannel() const { return firstChannel_; }
   QueryRows rowsOf(const QueryTile &tile);
 
+  /// The next block to load, and its pages.
+  struct Upcoming {
+    KeyBlock block;
+    PageLookup pages;
+  };
+  /// Starts the reads that `attend` first waits for. Work between the two costs no time.
+  Upcoming start(const QueryTile &tile, KeyBlockWalk &walk);
   /// That share of the attention over the blocks of `walk`. Afterwards shared memory is free.
   /// `readOnce` is for the copies of K and V.
-  Partial attend(const QueryTile &tile, KeyBlockWalk &walk, Val readOnce = {});
+  Partial attend(const QueryTile &tile, KeyBlockWalk &walk, Upcoming next, Val readOnce = {});
 
 private:
   void loadQuery(const QueryTile &tile);
   void computeQuery(const QueryTile &tile);
-  /// The first key of a block that this warp copies, and the lookup of its keys' pages.
+  /// The first key of a block that this warp copies.
   Val firstCopiedKey(KeyBlock block);
-  PageLookup lookUp(const QueryTile &tile, KeyBlock block);
-  void copyKeys(const QueryTile &tile, KeyBlock block, const PageLookup &pages, Val slot,
-                Val readOnce);
+  Upcoming advance(const QueryTile &tile, KeyBlockWalk &walk);
+  void copyKeys(const QueryTile &tile, const Upcoming &next, Val slot, Val readOnce);
   bool copiesFromOnePage() const;
   void forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass);
 
   KernelBuilder &b_;
+  Team team_;
   const AttentionProblem &problem_;
   const WarpTiling &schedule_;
   int warpRows_;
   Val q_, k_, v_;
-  Val warp_, firstRow_, keyWarp_, firstChannel_;
+  Val firstRow_, keyWarp_, firstChannel_;
 };
 
 } // namespace treadle
