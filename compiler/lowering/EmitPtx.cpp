@@ -60,12 +60,14 @@ void annotateInlinePtx(llvm::Function &function) {
 }
 
 /// Templates place work beside asynchronous products on purpose. Sinking it toward its uses undoes
-/// that, and keeps its inputs in registers for longer.
-class PassesWithoutSinking : public llvm::legacy::PassManager {
+/// that, and keeps its inputs in registers for longer. Straight-line strength reduction takes a
+/// sixth of LLVM's time, and ptxas does not need it.
+class SelectedPasses : public llvm::legacy::PassManager {
 public:
   void add(llvm::Pass *pass) override {
     std::unique_ptr<llvm::Pass> owned(pass);
-    if (!pass->getPassName().ends_with_insensitive("code sinking"))
+    const llvm::StringRef name = pass->getPassName();
+    if (!name.ends_with_insensitive("code sinking") && name != "Straight line strength reduction")
       PassManager::add(owned.release());
   }
 };
@@ -97,7 +99,7 @@ std::string emitPtx(mlir::ModuleOp module, const Target &target,
   }
 
   // No optimisation pipeline: ptxas does that work again, and knows the cost in registers.
-  PassesWithoutSinking passes;
+  SelectedPasses passes;
   passes.add(llvm::createEarlyCSEPass());
   llvm::SmallString<0> ptx;
   llvm::raw_svector_ostream stream(ptx);

@@ -116,7 +116,9 @@ DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const T
   const int rows = tokens * problem.groupSize();
   s.rowWarps = rows <= 16 ? 1 : rows <= 32 ? 2 : 4;
   s.valueWarps = problem.v.dim > widestPrefillHead ? 2 : 1;
-  s.keyWarps = 4 / s.rowWarps;
+  // Every key warp reads all of Q and has a share to merge, which for a wide head outweighs its
+  // help.
+  s.keyWarps = std::min(4 / s.rowWarps, 4 / s.valueWarps);
   s.keys = 64;
   // More than 32 KiB in flight from each of an SM's two blocks makes DRAM slower.
   constexpr int bytesInFlight = 32 << 10;

@@ -66,7 +66,7 @@ struct DecodeSchedule : WarpTiling {
   int leastBusy = 85;
   /// The most that a short call reads. Its K and V are the first to leave L2, and so spare what is
   /// there. A longer stream runs slower that way.
-  int shortMegabytes = 320;
+  int shortMegabytes = 224;
 };
 
 /// At most one of the prefill templates, the decode template, or both.
