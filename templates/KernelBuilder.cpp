@@ -51,11 +51,15 @@ Val KernelBuilder::shuffle(Val value, Val lane) {
   return wrap(create<ShuffleOp>(value.type(), value.value(), operand(lane)));
 }
 
+Val KernelBuilder::swap(Val value, int mask) {
+  return wrap(create<SwapOp>(value.type(), value.value(), mask));
+}
+
 Val KernelBuilder::ballot(Val value) { return wrap(create<BallotOp>(i32Type(), value.value())); }
 
 Val KernelBuilder::overLanes(Val value, Val (*combine)(Val, Val)) {
   for (int distance = 1; distance < warpSize; distance *= 2)
-    value = combine(value, shuffle(value, lane() ^ distance));
+    value = combine(value, swap(value, distance));
   return value;
 }
 

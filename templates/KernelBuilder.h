@@ -55,6 +55,7 @@ public:
   Val blockId();
   Val blockCount() { return param32(kernel_.getBlocks().str()); }
   Val shuffle(Val value, Val lane);
+  Val swap(Val value, int mask);
   Val ballot(Val value);
   /// Combines a scalar over the lanes of the warp. Every lane gets the result.
   Val overLanes(Val value, Val (*combine)(Val, Val));

@@ -28,11 +28,6 @@ std::vector<Val> Table::fetchIndex(ArrayRef<Val> indices) const {
           b_.read(address + 4, valid && isWide(), b_.i32Type(), b_.i32Type())};
 }
 
-void Table::prefetch(ArrayRef<Val> indices) const {
-  const auto [address, valid] = locate(indices);
-  b_.prefetch(address, valid);
-}
-
 Val Table::indexOf(ArrayRef<Val> fetched) const {
   const Val low = fetched[0];
   const Val high = fetched[1];

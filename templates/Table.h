@@ -23,8 +23,6 @@ public:
   std::vector<Val> fetchIndex(llvm::ArrayRef<Val> indices) const;
   Val indexOf(llvm::ArrayRef<Val> fetched) const;
 
-  void prefetch(llvm::ArrayRef<Val> indices) const;
-
 private:
   /// An element's address, and whether it is in bounds.
   std::pair<Val, Val> locate(llvm::ArrayRef<Val> indices) const;

@@ -146,6 +146,10 @@ void lower(Lowering &l, ShuffleOp op) {
   l.bind(op, l.shuffleFrom(l.scalar(op.getValue()), l.scalar(op.getLane())));
 }
 
+void lower(Lowering &l, SwapOp op) {
+  l.bind(op, l.shuffleXor(l.scalar(op.getValue()), static_cast<int>(op.getMask())));
+}
+
 void lower(Lowering &l, BallotOp op) { l.bind(op, l.ballot(l.scalar(op.getValue()))); }
 
 void lower(Lowering &l, SetRegistersOp op) {
@@ -159,7 +163,7 @@ void lower(Lowering &l, SetRegistersOp op) {
 
 bool lowerSyncOp(Lowering &l, Operation &op) {
   return dispatch<RingOp, AcquireOp, CommitOp, WaitOp, ReleaseOp, CopyBoxOp, FenceOp, BarrierOp,
-                  ClusterBarrierOp, ShuffleOp, BallotOp, SetRegistersOp>(
+                  ClusterBarrierOp, ShuffleOp, SwapOp, BallotOp, SetRegistersOp>(
       op, [&](auto typed) { lower(l, typed); });
 }
 

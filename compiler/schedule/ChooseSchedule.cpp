@@ -116,11 +116,11 @@ DecodeSchedule chooseDecode(const AttentionProblem &problem, int tokens, const T
   const int rows = tokens * problem.groupSize();
   s.rowWarps = rows <= 16 ? 1 : rows <= 32 ? 2 : 4;
   s.valueWarps = problem.v.dim > widestPrefillHead ? 2 : 1;
-  // Every key warp reads all of Q and has a share to merge, which for a wide head outweighs its
-  // help.
-  s.keyWarps = std::min(4 / s.rowWarps, 4 / s.valueWarps);
+  // Every key warp reads all of Q and has a share to merge. Hopper's wide heads are faster with
+  // fewer.
+  s.keyWarps = 4 / std::max(s.rowWarps, target.isHopper ? s.valueWarps : 1);
   s.keys = 64;
-  // More than 32 KiB in flight from each of an SM's two blocks makes DRAM slower.
+  // More than 32 KiB in flight from each of an SM's two teams makes DRAM slower.
   constexpr int bytesInFlight = 32 << 10;
   s.stages = s.keys * problem.bytesPerKey() < bytesInFlight ? 3 : 2;
   for (s.headsTogether = 8; problem.k.heads % s.headsTogether != 0;)

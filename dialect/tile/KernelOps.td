@@ -53,6 +53,13 @@ def Tile_ShuffleOp : Tile_Op<"shuffle", [AllTypesMatch<["value", "result"]>]> {
   let results = (outs AnyTypeOf<[I32, I64, F32]>:$result);
 }
 
+def Tile_SwapOp : Tile_Op<"swap", [AllTypesMatch<["value", "result"]>]> {
+  let summary = "The value that lane `own xor mask` holds";
+  let description = [{ Unlike a `shuffle`, it keeps no register for the lane. }];
+  let arguments = (ins AnyTypeOf<[I32, I64, F32]>:$value, I32Attr:$mask);
+  let results = (outs AnyTypeOf<[I32, I64, F32]>:$result);
+}
+
 def Tile_BallotOp : Tile_Op<"ballot"> {
   let summary = "One bit for each lane of the warp";
   let arguments = (ins I1:$value);

@@ -36,6 +36,8 @@ struct RequestWork {
   RequestWork(const Request &request, BlockRange blocks, int group, int rows)
       : blocks(blocks), tilesPerHead(toI32(ceilDiv(toI64(request.qLen) * group, rows))),
         tileCost(blocks.end - blocks.first + toI32(blocks.end - blocks.first < longTileSteps)) {}
+
+  Val amount(int headSets) const { return toI64(tilesPerHead) * tileCost * headSets; }
 };
 
 /// The part of its worker's blocks that a team takes.
@@ -58,6 +60,7 @@ int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule)
 void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
                 const DecodeSchedule &schedule, int mostTokens) {
   const int together = schedule.headsTogether;
+  const int headSets = problem.k.heads / together;
   const int group = problem.groupSize();
   const Division division(problem, schedule);
   KernelBuilder b(module, problem.op.getName().str() + "_decode",
@@ -73,14 +76,9 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   WorkLine line(b, problem, [&](const Request &request) {
     const RequestWork work(request, blocksOf(b, problem, request, schedule.keys), group,
                            schedule.rows);
-    const Val amount = toI64(work.tilesPerHead) * work.tileCost * (problem.k.heads / together);
-    return std::vector{select(request.qLen <= mostTokens, amount, 0),
-                       work.blocks.first,
-                       work.blocks.end,
-                       request.qStart,
-                       request.qLen,
-                       request.kvStart,
-                       request.kvLen};
+    return WorkLine::Work{select(request.qLen <= mostTokens, work.amount(headSets), 0),
+                          {work.blocks.first, work.blocks.end, request.qStart, request.qLen,
+                           request.kvStart, request.kvLen}};
   });
   const TableRanges tables;
 
@@ -92,6 +90,8 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
   const Val span = division.spanOf(b, line.total(), isShort);
   Val position = worker.index / together * span;
   const Val end = min(position + span, line.total());
+  const Val narrowSpan = toI32(min(span, INT32_MAX));
+  line.skipTo(position);
   // Split points depend on the whole batch. Without splits, a tile goes to the span it starts in.
   const Val keepsTilesWhole = b.param32("batch_invariant") != 0;
 
@@ -102,14 +102,15 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
         const std::vector<Val> &found = place.details;
         const Request request{place.request, found[2], found[3], found[4], found[5]};
         const RequestWork work(request, {found[0], found[1]}, group, schedule.rows);
+        const Val offset = work.amount(headSets) - place.remaining;
         Val headSet = b.i32(0);
         Val firstRow = b.i64(0);
-        Val done = toI32(place.offset);
+        Val done = toI32(offset);
         // Divisions are slow, and a request often has one place in the line.
-        b.when(place.offset >= work.tileCost, {headSet, firstRow, done}, [&] {
+        b.when(offset >= work.tileCost, {headSet, firstRow, done}, [&] {
           // ptxas calls a function for a 64-bit division, and would take its result for divergent.
-          const Val number = b.shuffle(toI32(place.offset / work.tileCost), 0);
-          done = toI32(place.offset - toI64(number) * work.tileCost);
+          const Val number = b.shuffle(toI32(offset / work.tileCost), 0);
+          done = toI32(offset - toI64(number) * work.tileCost);
           headSet = number / work.tilesPerHead;
           firstRow = toI64(number - headSet * work.tilesPerHead) * schedule.rows;
         });
@@ -126,11 +127,8 @@ void emitDecode(mlir::ModuleOp module, const AttentionProblem &problem,
           KeyBlockWalk walk(b, problem, tile.box(problem, schedule.rows), schedule.keys,
                             partOf(blocks, team, worker), tables);
           const WarpAttention::Upcoming first = attention.start(tile, walk);
-          const auto spansIn = [&](Val steps) {
-            return ceilDiv(steps, toI32(min(span, INT32_MAX)));
-          };
-          const Val before = spansIn(done);
-          const Val spans = before + 1 + spansIn(left);
+          const Val before = ceilDiv(done, narrowSpan);
+          const Val spans = before + 1 + ceilDiv(left, narrowSpan);
           merger.finish(tile, attention, attention.attend(tile, walk, first, readOnce),
                         {worker.index - before * together, spans, b.i32(together)}, before);
         });

@@ -13,7 +13,8 @@ PrefillTiles::PrefillTiles(KernelBuilder &b, const AttentionProblem &problem, in
   }
   const int packs = problem.q.heads / order.pack;
   line_.emplace(b, problem, [=, tokens = tokens_](const Request &request) {
-    return std::vector{select(request.qLen > skipTokens, ceilDiv(request.qLen, tokens) * packs, 0)};
+    return WorkLine::Work{
+        select(request.qLen > skipTokens, ceilDiv(request.qLen, tokens) * packs, 0)};
   });
   count_ = line_->total();
 }
@@ -40,9 +41,9 @@ QueryTile PrefillTiles::at(Val number) {
   if (line_) {
     const WorkLine::Place place = line_->find(number);
     request = Request::load(b_, problem_, place.request);
-    number = place.offset;
     columns = b_.i32(packs);
     height = ceilDiv(request.qLen, tokens_);
+    number = height * packs - place.remaining;
     sectionColumns = clamp(cachedKeys / (request.kvLen + 1), 1, problem_.k.heads) * packsPerKvHead;
   } else {
     const Formula keys = problem_.k.isPaged()    ? "k.shape[1] * page_table.shape[1]"

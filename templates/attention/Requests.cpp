@@ -34,9 +34,18 @@ std::pair<Val, Val> extentIn(KernelBuilder &b, const HeadsTensor &tensor, const 
 /// The sum of `value` over this lane and those below it.
 Val runningSum(KernelBuilder &b, Val value) {
   const Val lane = b.lane();
-  for (int distance = 1; distance < warpSize; distance *= 2)
-    value = value + select(lane >= distance, b.shuffle(value, (lane - distance) % warpSize), 0);
+  Val ofGroup = value;
+  for (int size = 1; size < warpSize; size *= 2) {
+    const Val ofNeighbours = b.swap(ofGroup, size);
+    value = value + select((lane & size) != 0, ofNeighbours, 0);
+    ofGroup = ofGroup + ofNeighbours;
+  }
   return value;
+}
+
+/// The lanes whose `ends`, which rise from lane to lane, are at most `position`.
+Val lanesUpTo(KernelBuilder &b, Val ends, Val position) {
+  return warpSize - leadingZeros(b.ballot(ends <= position));
 }
 
 } // namespace
@@ -61,31 +70,37 @@ Val PageLookup::outer() const {
 }
 
 WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure)
-    : b_(b), problem_(problem), measure_(std::move(measure)), firstRequest_(b.i32(0)),
-      lanes_(measureFrom(firstRequest_)), end_(b.shuffle(lanes_.front(), 0)), total_(end_) {
-  const Val batch = b.param32(problem.batch());
-  b.when(batch > 1, {end_, total_}, [&] {
-    end_ = runningSum(b, lanes_.front());
-    total_ = b.shuffle(end_, warpSize - 1);
+    : b_(b), problem_(problem), measure_(std::move(measure)),
+      run_(b.param32(fmt::format("cdiv({}, {})", problem.batch(), warpSize))) {
+  const Work first = measureAt(b.lane() * run_);
+  details_ = first.details;
+  Val amount = first.amount;
+  b.forRange(1, run_, 1, amount,
+             [&](Val next) { amount = amount + measureAt(b.lane() * run_ + next).amount; });
+  runEnd_ = total_ = b.shuffle(amount, 0);
+  b.when(b.param32(problem.batch()) > 1, {runEnd_, total_}, [&] {
+    runEnd_ = runningSum(b, amount);
+    total_ = b.shuffle(runEnd_, warpSize - 1);
   });
-  b.when(batch > warpSize, total_, [&] {
-    // Each round would wait for DRAM.
-    constexpr int leastPerLine = 16;
-    Table::ofIndices(b, "kv_lens").prefetch({warpSize + b.lane() * leastPerLine});
-    Val rest = b.materialize(0, total_.type());
-    b.forRange(warpSize, batch, warpSize, rest,
-               [&](Val first) { rest = rest + measureFrom(first).front(); });
-    total_ = total_ + b.shuffle(b.overLanes(rest, tile::operator+), 0);
+  // With longer runs no request is at hand yet.
+  firstRequest_ = select(run_ > 1, -warpSize, b.i32(0));
+  end_ = select(run_ > 1, 0, runEnd_);
+}
+
+void WorkLine::skipTo(Val position) {
+  b_.when(run_ > 1, {firstRequest_, end_}, [&] {
+    const Val passed = lanesUpTo(b_, runEnd_, position);
+    firstRequest_ = passed * run_ - warpSize;
+    end_ = select(passed == 0, 0, b_.shuffle(runEnd_, (passed - 1) % warpSize));
   });
 }
 
-std::vector<Val> WorkLine::measureFrom(Val firstRequest) {
-  const Val index = firstRequest + b_.lane();
+WorkLine::Work WorkLine::measureAt(Val index) {
   const Val batch = b_.param32(problem_.batch());
   const Request request = Request::load(b_, problem_, min(index, batch - 1));
-  std::vector<Val> values = measure_(request);
-  values.front() = select(index < batch, values.front(), 0);
-  return values;
+  Work work = measure_(request);
+  work.amount = select(index < batch, work.amount, 0);
+  return work;
 }
 
 WorkLine::Place WorkLine::find(Val position) {
@@ -93,15 +108,16 @@ WorkLine::Place WorkLine::find(Val position) {
       variables(), [&] { return b_.ballot(position < end_) == 0; },
       [&] {
         firstRequest_ = firstRequest_ + warpSize;
-        lanes_ = measureFrom(firstRequest_);
+        const Work work = measureAt(firstRequest_ + b_.lane());
+        details_ = work.details;
         const Val before = b_.shuffle(end_, warpSize - 1);
-        end_ = before + runningSum(b_, lanes_.front());
+        end_ = before + runningSum(b_, work.amount);
       });
-  const Val lane = warpSize - leadingZeros(b_.ballot(end_ <= position));
-  std::vector<Val> found;
-  for (const Val value : llvm::drop_begin(lanes_))
-    found.push_back(b_.shuffle(value, lane));
-  return {firstRequest_ + lane, position - b_.shuffle(end_ - lanes_.front(), lane), found};
+  const Val lane = lanesUpTo(b_, end_, position);
+  std::vector<Val> found = details_;
+  for (Val &value : found)
+    value = b_.shuffle(value, lane);
+  return {firstRequest_ + lane, b_.shuffle(end_, lane) - position, found};
 }
 
 } // namespace treadle

@@ -33,9 +33,13 @@ private:
 /// requests, 32 at a time. Every lane gets the same answers.
 class WorkLine {
 public:
-  /// Gives a request's amount of work, then anything else that `find` should give of it. Its
-  /// argument differs between lanes.
-  using Measure = std::function<std::vector<Val>(const Request &)>;
+  /// A request's amount of work, and anything that `find` should give of it.
+  struct Work {
+    Val amount;
+    std::vector<Val> details;
+  };
+  /// Its argument differs between lanes.
+  using Measure = std::function<Work(const Request &)>;
 
   WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure);
 
@@ -43,22 +47,28 @@ public:
 
   struct Place {
     Val request;
-    Val offset;
+    /// Of the request's work, from the position on.
+    Val remaining;
     std::vector<Val> details;
   };
+  /// Spares the first `find` the walk to about there.
+  void skipTo(Val position);
   /// `position` is below the total, and never decreases from call to call.
   Place find(Val position);
-  Variables variables() { return {firstRequest_, end_, lanes_}; }
+  Variables variables() { return {firstRequest_, end_, details_}; }
 
 private:
-  std::vector<Val> measureFrom(Val firstRequest);
+  Work measureAt(Val index);
 
   KernelBuilder &b_;
   const AttentionProblem &problem_;
   Measure measure_;
-  /// The 32 requests at hand, one in each lane: what was measured, and where its work ends.
+  /// For the total, each lane adds up a run of this many requests. And where its run's work ends.
+  Val run_;
+  Val runEnd_;
+  /// The 32 requests at hand, one in each lane: its details, and where its work ends.
   Val firstRequest_;
-  std::vector<Val> lanes_;
+  std::vector<Val> details_;
   Val end_;
   Val total_;
 };

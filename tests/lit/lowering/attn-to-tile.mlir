@@ -5,6 +5,8 @@
 // RUN: treadle-opt --attn-to-tile="schedule=keys=48" %s | FileCheck %s --check-prefix=CHANGED
 // RUN: not treadle-opt --attn-to-tile="schedule=stages=8" %s 2>&1 | FileCheck %s --check-prefix=LARGE
 // RUN: not treadle-opt --attn-to-tile="schedule=tiles=8" %s 2>&1 | FileCheck %s --check-prefix=UNKNOWN
+// RUN: not treadle-opt --attn-to-tile="traits=shape_class=2 schedule=decode.teams=3" %s 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=TEAMS
 
 attn.attention "plain" q <dense bf16[8, 128]> k <dense bf16[2, 128]> v <dense bf16[2, 128]> -> bf16
 score {
@@ -39,3 +41,4 @@ score {
 // CHANGED: tile.alloc {{.*}} !tile.shared<bf16[48, 128] of 48>
 // LARGE:   bytes of shared memory, and sm_90a has 232448
 // UNKNOWN: a schedule has no key 'tiles'
+// TEAMS:   teams must be 1 or 2

@@ -46,6 +46,16 @@ TEST_P(DecodeDivisionTest, EqualRequestsTakeWholeTiles) {
             fmt::format("decode.teams={}", teams));
 }
 
+TEST_P(DecodeDivisionTest, WorkersStartAnywhereInALargeBatch) {
+  // Each lane adds up two requests, or three, and the last lanes have none.
+  for (const int64_t batch : {33, 70}) {
+    std::vector<int64_t> lengths(batch);
+    for (int64_t request = 0; request < batch; ++request)
+      lengths[request] = request % 9 == 4 ? 200 : request % 7;
+    check({.kvStorage = "paged"}, lengths, 5, "");
+  }
+}
+
 TREADLE_ON_EACH_TARGET(DecodeDivisionTest);
 
 } // namespace
