@@ -193,6 +193,7 @@ std::array<int, 28> fieldsOf(const AttentionSpec &spec) {
 std::vector<std::string_view> Attention::argumentNames() { return {names.begin(), names.end()}; }
 
 struct Attention::Entry {
+  Key key;
   Kernel kernel;
   nb::str spec;
   /// For each slot, its place among the kernel's parameters, if it has one.
@@ -201,13 +202,16 @@ struct Attention::Entry {
 
 std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spec,
                                                         std::string_view schedule) {
-  Key key(fieldsOf(spec), schedule);
+  const auto fields = fieldsOf(spec);
+  if (latest_ && latest_->key.first == fields && latest_->key.second == schedule)
+    return latest_;
+  Key key(fields, schedule);
   if (auto found = kernels_.find(key); found != kernels_.end())
-    return found->second;
+    return latest_ = found->second;
   Source source = sourceOf(spec).value();
   source.schedule = schedule;
   Kernel kernel = withoutGil([&] { return jit_.compile(source); });
-  auto entry = std::make_shared<Entry>(Entry{kernel, nb::str(source.text.c_str())});
+  auto entry = std::make_shared<Entry>(Entry{key, kernel, nb::str(source.text.c_str())});
   for (size_t slot = 0; slot < kernelSlots; ++slot)
     if (Result<size_t> place = entry->kernel.indexOf(names[slot]))
       entry->places[slot] = *place;
@@ -215,7 +219,12 @@ std::shared_ptr<const Attention::Entry> Attention::find(const AttentionSpec &spe
     throw Error(ErrorKind::Internal, "the spec has a parameter that treadle.attention has not");
   if (kernels_.size() >= JitOptions().keptKernels)
     kernels_.clear();
-  return kernels_[key] = entry;
+  return latest_ = kernels_[key] = entry;
+}
+
+void Attention::forget() {
+  kernels_.clear();
+  latest_.reset();
 }
 
 nb::object Attention::call(const nb::args &arguments) {

@@ -20,7 +20,7 @@ public:
   /// a call that has `out_dtype`, or that may not fit the signature.
   nb::object tryCall(PyObject *const *arguments, size_t positional, PyObject *keywords);
   /// After tuning, the kernels that were found before may have an outdated schedule.
-  void forget() { kernels_.clear(); }
+  void forget();
 
 private:
   struct Entry;
@@ -32,6 +32,8 @@ private:
 
   Jit jit_;
   std::map<Key, std::shared_ptr<const Entry>> kernels_;
+  /// Layer after layer asks for the same kernel.
+  std::shared_ptr<const Entry> latest_;
 };
 
 } // namespace treadle::python

@@ -78,8 +78,7 @@ Tensor Call::viewByTable(std::string_view name, nb::handle array, bool isFirst) 
            nb::str(nb::python_error().value()).c_str());
   Tensor tensor = toTensor(name, source);
   // Asking takes as long as the view, and integers have no gradient.
-  static PyObject *const requiresGrad = PyUnicode_InternFromString("requires_grad");
-  if (isFloat(tensor.dtype) && nb::getattr(array, requiresGrad, Py_False).ptr() == Py_True)
+  if (isFloat(tensor.dtype) && requiresGradient(array))
     helper("refuse_gradient")(name);
   if (isFirst && tensor.device != Tensor::host && keywords_.stream.is_none() &&
       table_->currentStream(nb::device::cuda::value, tensor.device, &options_.stream) != 0)

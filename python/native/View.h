@@ -38,6 +38,9 @@ View viewOfHostMemory(std::string_view name, uintptr_t address, std::string_view
 /// Null if the array's type offers none that can be used.
 const dlpack::ExchangeTable *exchangeTableOf(nb::handle array);
 
+/// Whether the array has a `requires_grad` that is True.
+bool requiresGradient(nb::handle array);
+
 constexpr bool isFloat(DType dtype) { return dtype >= DType::F16; }
 DType dtypeNamed(std::string_view name);
 nb::tuple shapeOf(const Tensor &tensor);

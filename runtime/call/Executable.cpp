@@ -70,6 +70,8 @@ bool coverTheSame(const TensorMapFields &a, const TensorMapFields &b) {
 struct Executable::Frame {
   struct Packed {
     uint32_t blocks = 0;
+    /// Whether the steady scalars in `parameters` are those of the frame's values.
+    bool hasSteadyScalars = false;
     /// The kernel's parameters, held as tensor maps for their alignment.
     std::vector<TensorMap> parameters;
     /// What each map in `parameters` was encoded from.
@@ -104,7 +106,12 @@ void Executable::pack(Frame &frame, size_t index) {
   if (packed.blocks == 0)
     return;
   auto *parameters = reinterpret_cast<std::byte *>(packed.parameters.data());
-  for (const LaunchProgram::Scalar &scalar : entry.scalars)
+  if (!packed.hasSteadyScalars) {
+    for (const LaunchProgram::Scalar &scalar : entry.steadyScalars)
+      packScalar(scalar, frame.values[scalar.value], parameters);
+    packed.hasSteadyScalars = true;
+  }
+  for (const LaunchProgram::Scalar &scalar : entry.varyingScalars)
     packScalar(scalar, frame.values[scalar.value], parameters);
   for (size_t i = 0; i < entry.maps.size(); ++i) {
     TensorMapFields fields;
@@ -133,7 +140,9 @@ void Executable::Run::launch(uint64_t workspace, uint64_t counters, void *stream
                              std::span<const MemoryRange> memory) {
   inputs_.set(Global::Workspace, static_cast<int64_t>(workspace));
   inputs_.set(Global::Counters, static_cast<int64_t>(counters));
-  frame_->values.run(inputs_);
+  if (frame_->values.run(inputs_))
+    for (Frame::Packed &packed : frame_->launches)
+      packed.hasSteadyScalars = false;
   const size_t count = frame_->launches.size();
   for (size_t index = 0; index < count; ++index)
     executable_.pack(*frame_, index);

@@ -70,11 +70,13 @@ LaunchProgram::LaunchProgram(const Interface &interface, const Plan &plan)
     Entry &entry = entries.emplace_back(Entry{values.add(launch.blocks), offsets.back()});
     for (size_t i = 0; i < launch.arguments.size(); ++i) {
       const LaunchArgument &argument = launch.arguments[i];
-      if (argument.type == Type::TensorMap)
+      if (argument.type == Type::TensorMap) {
         entry.maps.push_back(addMap(values, argument.tensorMap, offsets[i]));
-      else
-        entry.scalars.push_back(
-            {argument.type, offsets[i], addScalar(values, argument), &argument.value});
+        continue;
+      }
+      const Slot value = addScalar(values, argument);
+      (values.varies(value) ? entry.varyingScalars : entry.steadyScalars)
+          .push_back({argument.type, offsets[i], value, &argument.value});
     }
   }
 }

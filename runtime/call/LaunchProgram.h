@@ -28,7 +28,8 @@ struct LaunchProgram {
   struct Entry {
     Slot blocks;
     uint32_t parameterBytes;
-    std::vector<Scalar> scalars;
+    /// Those that depend on shapes, strides and integers alone, and the rest.
+    std::vector<Scalar> steadyScalars, varyingScalars;
     std::vector<Map> maps;
   };
 

@@ -2,6 +2,7 @@
 #include "runtime/call/LaunchProgram.h"
 #include "runtime/cuda/CudaGpu.h"
 
+#include <algorithm>
 #include <charconv>
 
 namespace treadle {
@@ -89,8 +90,12 @@ public:
       fail(ErrorKind::Unsupported,
            "'{}' needs {} bytes of shared memory, but {} has {}; use target {}", launch.entry,
            launch.sharedBytes, gpu_.info().name, gpu_.info().sharedBytesPerBlock, gpu_.target());
-    Entry entry{.name = launch.entry, .offsets = parameterOffsets(launch)};
-    entry.offsets.pop_back();
+    Entry entry{.name = launch.entry};
+    if (std::ranges::count(launch.arguments, LaunchArgument::Type::TensorMap,
+                           &LaunchArgument::type) > 0) {
+      entry.offsets = parameterOffsets(launch);
+      entry.offsets.pop_back();
+    }
     driver.check(driver.cuModuleGetFunction(&entry.function, module_, launch.entry.c_str()),
                  fmt::format("find '{}' in the kernel's code", launch.entry));
     if (launch.sharedBytes > 0)
@@ -120,16 +125,20 @@ public:
       wasCaptured_ = true;
       gpu_.noteCapturedLaunch();
     }
-    // Not one packed buffer: ptxas aligns a tensor map within the constant bank, where parameters
-    // start at an offset that depends on the GPU (0x210 on sm_90).
+    auto *buffer = const_cast<std::byte *>(call.parameters.data());
+    size_t bytes = call.parameters.size();
+    std::array<void *, 5> whole{CU_LAUNCH_PARAM_BUFFER_POINTER, buffer, CU_LAUNCH_PARAM_BUFFER_SIZE,
+                                &bytes, CU_LAUNCH_PARAM_END};
     std::array<void *, maxParameterBytes / 4> pointers;
     for (size_t i = 0; i < entry.offsets.size(); ++i)
-      pointers[i] = const_cast<std::byte *>(call.parameters.data()) + entry.offsets[i];
+      pointers[i] = buffer + entry.offsets[i];
+    void **separate = entry.offsets.empty() ? nullptr : pointers.data();
+    void **extra = separate || bytes == 0 ? nullptr : whole.data();
     auto *stream = static_cast<CUstream>(call.stream);
     CUresult result = CUDA_SUCCESS;
     if (entry.attributes.empty()) {
       result = driver.cuLaunchKernel(entry.function, call.blocks, 1, 1, entry.threads, 1, 1,
-                                     entry.sharedBytes, stream, pointers.data(), nullptr);
+                                     entry.sharedBytes, stream, separate, extra);
     } else {
       const CUlaunchConfig config{.gridDimX = call.blocks,
                                   .gridDimY = 1,
@@ -141,7 +150,7 @@ public:
                                   .hStream = stream,
                                   .attrs = entry.attributes.data(),
                                   .numAttrs = static_cast<unsigned>(entry.attributes.size())};
-      result = driver.cuLaunchKernelEx(&config, entry.function, pointers.data(), nullptr);
+      result = driver.cuLaunchKernelEx(&config, entry.function, separate, extra);
     }
     if (result != CUDA_SUCCESS)
       driver.raise(result, fmt::format("launch '{}' with {} blocks on GPU {}{}", entry.name,
@@ -154,6 +163,8 @@ public:
 private:
   struct Entry {
     std::string name;
+    /// Empty if the parameters go as one buffer, which is faster. Tensor maps cannot: ptxas aligns
+    /// them within the constant bank, where parameters start at an offset that depends on the GPU.
     std::vector<uint32_t> offsets;
     CUfunction function = nullptr;
     unsigned threads = 0;

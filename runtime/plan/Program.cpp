@@ -58,19 +58,21 @@ Slot Program::element(size_t parameter, const std::array<Slot, 3> &index) {
                 true);
 }
 
-void Evaluation::run(const Inputs &inputs, const ElementReader *reader) {
+bool Evaluation::run(const Inputs &inputs, const ElementReader *reader) {
   int64_t *values = values_.data();
   int64_t difference = hasRun_ ? 0 : 1;
-  for (const Program::Step &load : program_.steady_.loads) {
+  for (const Program::Step &load : program_.steady_.loads)
     difference |= values[load.to] ^ inputs[load.source];
-    values[load.to] = inputs[load.source];
-  }
-  if (difference != 0)
+  if (difference != 0) {
+    for (const Program::Step &load : program_.steady_.loads)
+      values[load.to] = inputs[load.source];
     execute(program_.steady_.steps, reader);
+  }
   hasRun_ = true;
   for (const Program::Step &load : program_.varying_.loads)
     values[load.to] = inputs[load.source];
   execute(program_.varying_.steps, reader);
+  return difference != 0;
 }
 
 void Evaluation::execute(std::span<const Program::Step> steps, const ElementReader *reader) {

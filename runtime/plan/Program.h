@@ -56,6 +56,7 @@ public:
   Slot input(size_t index, bool varies);
   Slot apply(Op op, Slot a, Slot b, Slot c = 0);
   Slot element(size_t parameter, const std::array<Slot, 3> &index);
+  bool varies(Slot slot) const { return varies_[slot]; }
 
 private:
   friend class Evaluation;
@@ -89,7 +90,8 @@ public:
   /// `program` must be complete, and outlive the evaluation.
   explicit Evaluation(const Program &program) : program_(program), values_(program.initial_) {}
 
-  void run(const Inputs &inputs, const ElementReader *reader = nullptr);
+  /// Returns false if only slots that vary can have changed since the last run.
+  bool run(const Inputs &inputs, const ElementReader *reader = nullptr);
   int64_t operator[](Slot slot) const { return values_[slot]; }
 
 private:

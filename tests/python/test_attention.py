@@ -203,6 +203,17 @@ def test_a_parameter_may_be_used_with_gradients_off():
         assert_close(treadle.attention(q, k, v, sinks=sinks), oracle.dense(q, k, v, sinks=sinks)[0])
 
 
+def test_a_gradient_is_noticed_on_every_type_of_tensor():
+    class Claiming(torch.Tensor):
+        requires_grad = property(lambda self: True)
+
+    q, k, v = dense_inputs()
+    for needy in (torch.nn.Parameter(k), k.as_subclass(Claiming), k.clone().requires_grad_()):
+        with pytest.raises(treadle.ArgumentError, match="'k' needs a gradient"):
+            treadle.attention(q, needy, v)
+        treadle.attention(q, torch.nn.Parameter(k, requires_grad=False), v)
+
+
 def test_check_values_reports_a_page_outside_the_cache(backend):
     q, k = randn(1, 1, 4, 64), randn(3, 16, 2, 64)
     with pytest.raises(treadle.ArgumentError, match="page_table"):

@@ -7,6 +7,7 @@
 
 #include <latch>
 #include <mutex>
+#include <random>
 #include <set>
 #include <thread>
 
@@ -210,6 +211,33 @@ TEST_F(Cuda, LaunchesNothingIfALaterLaunchIsOutOfRange) {
   restart(fakeSettings(), toy);
   EXPECT_TRUE(failed(run(), ErrorKind::Argument, "x.shape[1] * 1000000000 is 5000000000"));
   EXPECT_EQ(driver.launches, 0);
+}
+
+TEST_F(Cuda, NoParameterIsLeftFromAnEarlierCall) {
+  Toy toy = scaleToy();
+  toy.plan.launches[1].arguments[1].value = "x.shape[1] * 500000000";
+  restart(fakeSettings(), toy);
+  std::tuple<uint32_t, float *, float, int32_t> seen;
+  driver.onLaunch = [&](const FakeLaunch &launch) {
+    seen = {launch.parameter<uint32_t>(1), launch.parameter<float *>(3), launch.parameter<float>(6),
+            launch.parameter<int32_t>(7)};
+    return CUDA_SUCCESS;
+  };
+  // Calls that launch nothing, and calls that fail half-way, come between the others.
+  std::mt19937 random(0);
+  for (int i = 0; i < 300; ++i) {
+    const int rows = random() % 2;
+    const uint32_t columns = 7 + (random() % 3);
+    const int32_t bias = random() % 2;
+    ScaleCall next(rows, columns, 0);
+    next.arguments[ScaleCall::Factor] = static_cast<double>(i);
+    next.arguments[ScaleCall::Bias] = int64_t{bias};
+    const bool fits = rows == 0 || columns < 9;
+    ASSERT_EQ(kernel.call(next.arguments).ok(), fits);
+    if (rows > 0 && fits)
+      ASSERT_EQ(seen,
+                std::tuple(columns * 500000000, next.out.data(), static_cast<float>(i), bias));
+  }
 }
 
 TEST_F(Cuda, ReportsAFailedLaunchAndRestoresTheCounters) {

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <deque>
 #include <memory>
+#include <regex>
 #include <utility>
 
 struct CUctx_st {
@@ -32,10 +33,13 @@ struct CUstream_st {
 struct CUfunc_st {
   std::string name;
   unsigned long long contextId;
+  /// Of each parameter and of their end, if the module is PTX and the parameters are scalars.
+  std::vector<size_t> offsets;
   unsigned sharedLimit = 48 * 1024;
 };
 struct CUmod_st {
   unsigned long long contextId;
+  std::string ptx;
   std::deque<CUfunc_st> functions;
 };
 struct CUevent_st {};
@@ -76,6 +80,21 @@ CUresult give(T *to, Value value, CUresult result = CUDA_SUCCESS) {
 }
 
 void *onHost(CUdeviceptr address) { return reinterpret_cast<void *>(address); }
+
+std::vector<size_t> scalarOffsets(const std::string &ptx, const std::string &entry) {
+  const size_t start = ptx.find(".entry " + entry + "(");
+  if (start == std::string::npos)
+    return {};
+  const std::string list = ptx.substr(start, ptx.find(')', start) - start);
+  static const std::regex scalar(R"(\.param \.[bsuf](32|64) )");
+  std::vector<size_t> offsets{0};
+  for (std::sregex_iterator match(list.begin(), list.end(), scalar), end; match != end; ++match) {
+    const size_t size = (*match)[1] == "64" ? 8 : 4;
+    offsets.back() = (offsets.back() + size - 1) / size * size;
+    offsets.push_back(offsets.back() + size);
+  }
+  return offsets;
+}
 
 } // namespace
 
@@ -155,7 +174,9 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit
     return state->cubinResult;
   ++(isCubin ? state->cubinLoads : state->ptxLoads);
   ++state->liveModules;
-  return give(module, new CUmod_st{contexts.back()->id, {}});
+  return give(
+      module,
+      new CUmod_st{contexts.back()->id, isCubin ? "" : static_cast<const char *>(image), {}});
 }
 CUresult cuModuleUnload(CUmodule module) {
   --state->liveModules;
@@ -163,14 +184,15 @@ CUresult cuModuleUnload(CUmodule module) {
   return forbiddenIf(captures > 0);
 }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-  return give(function, &module->functions.emplace_back(CUfunc_st{name, module->contextId}));
+  return give(function, &module->functions.emplace_back(
+                            CUfunc_st{name, module->contextId, scalarOffsets(module->ptx, name)}));
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int value) {
   return give(&function->sharedLimit, value);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
-                          void **) {
+                          void **extra) {
   if (contexts.empty())
     return inContext();
   if (function->contextId != contexts.back()->id ||
@@ -178,6 +200,16 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     return CUDA_ERROR_INVALID_HANDLE;
   if (config->gridDimX == 0 || config->sharedMemBytes > function->sharedLimit)
     return CUDA_ERROR_INVALID_VALUE;
+  std::array<void *, 64> unpacked{};
+  if (const std::vector<size_t> &offsets = function->offsets; extra && !offsets.empty()) {
+    if (parameters || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER ||
+        extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || extra[4] != CU_LAUNCH_PARAM_END ||
+        *static_cast<size_t *>(extra[3]) != offsets.back())
+      return CUDA_ERROR_INVALID_VALUE;
+    for (size_t i = 0; i + 1 < offsets.size(); ++i)
+      unpacked.at(i) = static_cast<char *>(extra[1]) + offsets[i];
+    parameters = unpacked.data();
+  }
   FakeLaunch launch{function->name,  config->gridDimX,        1,         false,
                     config->hStream, contexts.back()->device, parameters};
   for (unsigned i = 0; i < config->numAttrs; ++i) {
