@@ -24,9 +24,8 @@ CompileRequest withUsualTraits(const Spec &spec, CompileRequest request) {
   return request;
 }
 
-mlir::Operation *kernelOf(const Spec &spec) { return &spec.module().getBody()->front(); }
-
-/// A spec's module on its way through the stages, in a context of its own.
+/// A spec's module on its way through the stages, in a context of its own. It starts after the
+/// `attn` passes, because the schedule depends on what they leave.
 class Pipeline {
 public:
   Pipeline(const Spec &spec, const CompileRequest &request) : request_(request) {
@@ -39,9 +38,14 @@ public:
         [&](mlir::Diagnostic &diagnostic) { diagnostics_ += diagnostic.str() + "\n"; });
     module_ = mlir::parseSourceString<mlir::ModuleOp>(spec.text(), &context_);
     check(static_cast<bool>(module_));
+    run([](mlir::OpPassManager &passes) {
+      passes.addPass(createDeriveBoundsPass());
+      passes.addPass(createFactorScorePass());
+    });
   }
 
   mlir::ModuleOp module() { return *module_; }
+  mlir::Operation *kernel() { return &module_->getBody()->front(); }
 
   void run(llvm::function_ref<void(mlir::OpPassManager &)> addPasses, bool verify = true) {
     mlir::PassManager passes(&context_);
@@ -79,15 +83,10 @@ Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
   const CompileRequest request = withUsualTraits(spec, partialRequest);
   Target target = Target::named(request.target);
   target.ptxVersion = std::max(target.ptxVersion, externPtxVersionOf(spec));
+  Pipeline pipeline(spec, request);
   Variant variant{.target = request.target,
                   .traits = request.traits,
-                  .schedule = reportSchedule(kernelOf(spec), request).schedule};
-
-  Pipeline pipeline(spec, request);
-  pipeline.run([](mlir::OpPassManager &passes) {
-    passes.addPass(createDeriveBoundsPass());
-    passes.addPass(createFactorScorePass());
-  });
+                  .schedule = reportSchedule(pipeline.kernel(), request).schedule};
   if (pipeline.reached(Stage::Attn))
     return variant;
 
@@ -117,11 +116,11 @@ Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
 }
 
 ScheduleReport describeSchedule(const Spec &spec, const CompileRequest &request) {
-  return reportSchedule(kernelOf(spec), withUsualTraits(spec, request));
+  return reportSchedule(Pipeline(spec, request).kernel(), withUsualTraits(spec, request));
 }
 
 std::vector<std::string> scheduleCandidates(const Spec &spec, const CompileRequest &request) {
-  return candidateChanges(kernelOf(spec), withUsualTraits(spec, request));
+  return candidateChanges(Pipeline(spec, request).kernel(), withUsualTraits(spec, request));
 }
 
 } // namespace treadle

@@ -55,6 +55,20 @@ TEST_P(ExamplesTest, AssemblesWithNoSpillsOrWarnings) {
   }
 }
 
+TEST_P(ExamplesTest, TheScheduleThatIsReportedIsTheOneFollowed) {
+  const auto &[source, target] = GetParam();
+  std::shared_ptr<const Spec> spec = Spec::parse({source.text, source.file, source.name});
+  const std::string reported = describeSchedule(*spec, {target}).schedule;
+  const auto tileCode = [&](const std::string &schedule) {
+    std::string code;
+    CompileRequest request{.target = target, .schedule = schedule, .lastStage = Stage::Tile};
+    request.observe = [&](Stage, const std::string &text) { code = text; };
+    EXPECT_EQ(compile(*spec, request).schedule, reported);
+    return code;
+  };
+  EXPECT_TRUE(tileCode("") == tileCode(reported)) << reported;
+}
+
 TEST_P(ExamplesTest, MatchesTheReference) {
   auto [source, target] = GetParam();
   // Fewer heads make the same code, and spare the simulator.
