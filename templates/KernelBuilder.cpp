@@ -128,7 +128,7 @@ Val KernelBuilder::element(Val input) {
 Val KernelBuilder::convert(Val input, Type element) {
   if (input.element() == element)
     return input;
-  if (!element.isF32())
+  if (!element.isF32() && !widensDirectly(input.regs(), element))
     input = convert(input, f32Type());
   return wrap(create<ConvertOp>(input.regs().withElement(element), input.value()));
 }

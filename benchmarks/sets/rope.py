@@ -1,7 +1,9 @@
 """RoPE and its fused forms: many tokens against a device copy, and few against RoPE alone."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 import treadle
 from benchmarks import peers
 from benchmarks.case import Cases, Options, Run, Setup, Workload
+from benchmarks.problem import Problem
+from benchmarks.variants import CAUSAL
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FP8 = torch.float8_e4m3fn
@@ -131,6 +135,21 @@ def _fused(tokens: int, setup: Setup) -> Workload:
     return Workload({"treadle": subject, "rope alone": alone}, tolerance=FP8_TOLERANCE)
 
 
+def _in_attention(setup: Setup) -> Workload:
+    """A `query` clause turns Q inside a paged prefill, against the same with Q already turned."""
+    plain = Problem.llama3(setup, CAUSAL)
+    pos = torch.cat([torch.arange(length, device=setup.device) for length in plain.q_lens])
+    turned = replace(plain, q=_turned(plain.q, pos).to(plain.q.dtype))
+    starts = setup.indices([0, *accumulate(plain.q_lens)])
+
+    def subject(options: Options) -> Run:
+        call = partial(_example("rope_on_q", options), q=plain.q, q_starts=starts, theta=THETA)
+        return Run(partial(call, max_q_len=max(plain.q_lens), **plain.pages), turned.error)
+
+    alone = partial(turned.treadle, queries="ragged", keys="paged")
+    return Workload({"treadle": subject, "attention alone": alone}, flops=plain.flops)
+
+
 def cases() -> Cases:
     return {
         "halves": partial(_bulk, "halves"),
@@ -138,4 +157,5 @@ def cases() -> Cases:
         "mla-fp8": _mla,
         "fused-64": partial(_fused, 64),
         "fused-8192": partial(_fused, 8192),
+        "in-attention": _in_attention,
     }

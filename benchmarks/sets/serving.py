@@ -18,6 +18,18 @@ def _prefill(keys: str, setup: Setup) -> Workload:
     return Workload({"treadle": subject, "dense": problem.treadle}, flops=problem.flops)
 
 
+def _fp8_prefill(setup: Setup) -> Workload:
+    wide = Problem.llama3(setup, CAUSAL)
+    narrow = wide.with_cache_dtype(torch.float8_e4m3fn)
+    return Workload(
+        {
+            "treadle": partial(narrow.treadle, queries="ragged", keys="paged"),
+            "bf16": partial(wide.treadle, queries="ragged", keys="paged"),
+        },
+        flops=wide.flops,
+    )
+
+
 def _mixed(setup: Setup) -> Workload:
     """A prefill of 2,048 tokens and 63 decodes of 4,096 keys."""
     prompt, decodes = [setup.size(2048)], setup.size(63)
@@ -68,6 +80,7 @@ def cases() -> Cases:
     return {
         "ragged-prefill": partial(_prefill, "ragged"),
         "paged-prefill": partial(_prefill, "paged"),
+        "fp8-prefill": _fp8_prefill,
         "mixed-batch": _mixed,
         "skewed-decode": _skewed,
         "mla-decode": _mla,

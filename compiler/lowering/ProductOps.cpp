@@ -133,16 +133,26 @@ struct Descriptor {
     return ((address & 0x3ffff) >> 4) | (leadingOffset >> 4 << 16);
   }
 
-  /// Sets the register `name` for a step, from the low word in operand `operand`.
-  std::string advance(const char *name, size_t operand, int step) const {
+  /// Sets the register `name` for a step, from the low word in operand `operand`. `first` is a
+  /// column of the product, and a multiple of 64.
+  std::string advance(const char *name, size_t operand, int step, int first = 0) const {
     constexpr int swizzle128 = 1 << 30;
     constexpr int eightRows = 8 * panelWidthBytes >> 4;
-    const int offset = depthIsColumns ? step % 4 * 32 + step / 4 * type.panelBytes()
-                                      : step * stepDepth * panelWidthBytes;
+    const int offset = depthIsColumns
+                           ? step % 4 * 32 + step / 4 * type.panelBytes() + first * panelWidthBytes
+                           : step * stepDepth * panelWidthBytes + first / 64 * type.panelBytes();
     return fmt::format("add.s32 low, ${}, {}; mov.b32 high, {}; mov.b64 {}, {{low, high}}; ",
                        operand, offset >> 4, swizzle128 | eightRows, name);
   }
 };
+
+/// ptxas wants one instruction to fit in the registers that a thread has at launch, with 30 to
+/// spare, however many `tile.set_registers` gives it later.
+int instructionColumns(MmaAsyncOp op) {
+  const int columns = op.getType().getTile().getColumns();
+  const int atLaunch = 65536 / static_cast<int>(op->getParentOfType<KernelOp>().getThreads());
+  return columns / 2 + 30 <= atLaunch ? columns : 128;
+}
 
 /// The fence, the steps and the commit are one piece of inline PTX, so LLVM can put nothing between
 /// them. (NVVM's own op cannot take A from registers.)
@@ -164,14 +174,19 @@ void lower(Lowering &l, MmaAsyncOp op) {
 
   std::string text = "{ .reg .b32 low, high; .reg .b64 a, b; .reg .pred yes, no; "
                      "setp.eq.s32 yes, 0, 0; setp.ne.s32 no, 0, 0;\n\twgmma.fence.sync.aligned;";
+  const int width = instructionColumns(op);
   for (int step = 0; step < stepsOf(op); ++step)
-    text += fmt::format(
-        "\n\t{0}{1}\n\twgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {4}, {5}, b, {6}, 1, 1, "
-        "{7}{8:d};",
-        b.advance("b", count, step), a.type ? a.advance("a", count + 1, step) : "",
-        type.getColumns(), ptxName(b.type.getElement()), operandList(0, count),
-        a.type ? "a" : operandList(count + 1 + 4 * static_cast<size_t>(step), 4),
-        step > 0 || op.getAddend() ? "yes" : "no", a.type ? "0, " : "", !b.depthIsColumns);
+    for (int first = 0; first < type.getColumns(); first += width) {
+      const int columns = std::min(width, type.getColumns() - first);
+      text += fmt::format(
+          "\n\t{0}{1}\n\twgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {4}, {5}, b, {6}, 1, "
+          "1, "
+          "{7}{8:d};",
+          b.advance("b", count, step, first), a.type ? a.advance("a", count + 1, step) : "",
+          columns, ptxName(b.type.getElement()), operandList(first / 2, columns / 2),
+          a.type ? "a" : operandList(count + 1 + 4 * static_cast<size_t>(step), 4),
+          step > 0 || op.getAddend() ? "yes" : "no", a.type ? "0, " : "", !b.depthIsColumns);
+    }
   text += "\n\twgmma.commit_group.sync.aligned; }";
 
   Registers pending;

@@ -132,6 +132,9 @@ void lower(Lowering &l, ConvertOp op) {
   if (to.isF32()) {
     for (const Val word : input)
       llvm::append_range(result, unpack(l, word, from, perWord));
+  } else if (!from.isF32()) {
+    for (const Val word : input)
+      llvm::append_range(result, widenBytes(l, word, from, to));
   } else {
     for (size_t first = 0; first < input.size(); first += perWord)
       result.push_back(pack(l, ArrayRef(input).slice(first, perWord), to));

@@ -14,6 +14,7 @@ public:
 
   void check(const HopperSchedule &s) {
     require(s.rows == 128 || s.rows == 192, "rows must be 128 or 192");
+    require(s.rows == 128 || !problem_.hasNarrowCache(), "rows must be 128 if K or V has 8 bits");
     require(s.queryBuffers == 1 || s.queryBuffers == 2, "q_buffers must be 1 or 2");
     checkOrder(s, s.rows);
     checkTiling(s);
@@ -21,8 +22,8 @@ public:
     if (!fault.empty())
       return;
     require(s.keys / boxRows(problem_, s) <= tile::warpSize, "a step must take at most 32 pages");
-    require(tileRegisters(problem_, s) <= (s.consumers() == 2 ? 208 : 136),
-            "the tiles do not fit in registers");
+    const int room = s.consumers() == 3 ? 136 : problem_.hasNarrowCache() ? 184 : 208;
+    require(tileRegisters(problem_, s) <= room, "the tiles do not fit in registers");
   }
 
   void check(const PortableSchedule &s) {

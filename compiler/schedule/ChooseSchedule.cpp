@@ -25,11 +25,6 @@ int blocksThatFit(int sharedBytes, const Target &target) {
 std::string hopperObstacle(const AttentionProblem &problem) {
   if (!problem.aligned)
     return "rows are not aligned";
-  if (problem.q.elementBytes() == 1 || problem.k.elementBytes() == 1 ||
-      problem.v.elementBytes() == 1)
-    return "8-bit inputs are converted in registers";
-  if (!problem.copiesQuery())
-    return "the query clause is computed in registers";
   if (problem.pageSize % 8 != 0)
     return "the page size is not a multiple of 8";
   return "";
@@ -72,7 +67,7 @@ TileOrder chooseOrder(const AttentionProblem &problem) {
 HopperSchedule chooseHopper(const AttentionProblem &problem, const Target &target) {
   HopperSchedule s;
   // Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
-  s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 ? 192 : 128;
+  s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 && !problem.hasNarrowCache() ? 192 : 128;
   s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
   const ScoreWork score(problem);
   // Skipping the maximum pays where plain arithmetic takes longer than the products.

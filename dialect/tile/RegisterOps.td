@@ -88,6 +88,8 @@ def Tile_ConvertOp : Tile_CheckedOp<"convert", [Pure]> {
   let description = [{
     Narrowing rounds to nearest, ties to even, and saturates to an 8-bit type. Narrow tiles are
     packed in registers, so they can be converted, multiplied and moved, but not mapped.
+
+    An 8-bit tile whose run is a multiple of 4 also converts straight to f16 or bf16.
   }];
   let arguments = (ins Tile_Regs:$input);
   let results = (outs Tile_Regs:$result);

@@ -28,6 +28,9 @@ int bytesOf(mlir::Type element);
 /// Whether registers hold several such elements in one 32-bit word.
 bool isPacked(mlir::Type element);
 
+/// Whether one `tile.convert` takes this 8-bit tile to a 16-bit float type, with no f32 between.
+bool widensDirectly(RegsType tile, mlir::Type element);
+
 /// The tile of `element` that the tiles broadcast to, or null if their layouts or shapes differ.
 RegsType broadcast(mlir::TypeRange tiles, mlir::Type element);
 

@@ -8,6 +8,11 @@ int bytesOf(Type element) { return static_cast<int>(element.getIntOrFloatBitWidt
 
 bool isPacked(Type element) { return !element.isInteger(1) && bytesOf(element) < 4; }
 
+bool widensDirectly(RegsType tile, Type element) {
+  return isPacked(tile.getElement()) && bytesOf(tile.getElement()) == 1 && tile.getRun() % 4 == 0 &&
+         (element.isF16() || element.isBF16());
+}
+
 RegsType broadcast(TypeRange tiles, Type element) {
   if (tiles.empty())
     return {};

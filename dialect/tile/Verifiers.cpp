@@ -179,8 +179,9 @@ LogicalResult ConvertOp::verify() {
   const Type to = getType().getElement();
   return require(*this,
                  getType().withElement(from) == getInput().getType() &&
-                     ((from.isF32() && isPacked(to)) || (isPacked(from) && to.isF32())),
-                 "converts between f32 and a narrower type, in one layout");
+                     ((from.isF32() && isPacked(to)) || (isPacked(from) && to.isF32()) ||
+                      widensDirectly(getInput().getType(), to)),
+                 "converts between f32 and a narrower type, or from 8 to 16 bits, in one layout");
 }
 
 LogicalResult MmaOp::verify() { return verifyProduct(*this, getType(), 1); }

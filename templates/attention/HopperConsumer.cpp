@@ -1,5 +1,6 @@
 #include "templates/attention/Epilogue.h"
 #include "templates/attention/HopperPipeline.h"
+#include "templates/attention/LoadQuery.h"
 
 namespace treadle {
 namespace {
@@ -67,6 +68,8 @@ private:
 
   /// A tile's first block, beside the last product and the epilogue of the `finished` tile.
   void startTile(const QueryTile &tile, const QueryTile *finished) {
+    if (!problem_.copiesQuery())
+      computeQuery(tile);
     const Scoring scoring = scoringOf(rowsOf(tile));
     if (schedule_.queryInRegisters)
       query_ = b_.load(b_.viewRows(querySlot(), warp_ * warpRows, warpRows), fragment);
@@ -83,6 +86,17 @@ private:
       write(*finished, earlier);
     values_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
     endStep();
+  }
+
+  /// Each warp fills its own rows. A thread has few columns, so that what depends on the channel
+  /// alone, such as RoPE's frequency, is seldom computed.
+  void computeQuery(const QueryTile &tile) {
+    constexpr Layout layout{tile::warpSize, 16, 4};
+    constexpr int rows = 8;
+    loadQuery(b_, problem_, tile, {warp_ * warpRows, (warp_ + 1) * warpRows, rows, rows, layout},
+              querySlot());
+    b_.fence();
+    b_.barrier(firstQueryBarrier + group_, tile::warpgroupSize);
   }
 
   void remainingBlocks(const QueryTile &tile) {
@@ -115,20 +129,20 @@ private:
   }
 
   Val startDots() {
-    block_.word = b_.wait(p_.keys, step_).front();
+    block_.word = b_.wait(p_.k.ready, step_).front();
     const int groupRows = warpsPerGroup * warpRows;
     const Val query = schedule_.queryInRegisters
                           ? query_
                           : b_.viewRows(querySlot(), group_ * groupRows, groupRows);
     takeTurn();
-    return b_.mmaAsyncTransposed(query, b_.slot(p_.k, step_ % schedule_.stages));
+    return b_.mmaAsyncTransposed(query, b_.slot(p_.k.buffer, step_ % schedule_.stages));
   }
 
   Val finishDots(Val pending, bool isFirst) {
     if (!p_.tables.empty())
       b_.wait(p_.entries, step_);
     const Val dots = b_.mmaWait(pending);
-    b_.release(p_.keys, step_, tile::warpgroupSize);
+    b_.release(p_.k.ready, step_, tile::warpgroupSize);
     b_.when(schedule_.queryInRegisters ? b_.boolean(isFirst) : block_.isLast(),
             [&] { b_.release(p_.queries, tileStep_, tile::warpgroupSize); });
     return dots;
@@ -151,13 +165,13 @@ private:
 
   /// The product of the previous step's weights.
   Val startValues() {
-    b_.wait(p_.values, valueStep());
-    return b_.mmaAsync(weights_, b_.slot(p_.v, valueStep() % schedule_.stages), values_);
+    b_.wait(p_.v.ready, valueStep());
+    return b_.mmaAsync(weights_, b_.slot(p_.v.buffer, valueStep() % schedule_.stages), values_);
   }
 
   void finishValues(Val pending) {
     values_ = b_.mmaWait(pending);
-    b_.release(p_.values, valueStep(), tile::warpgroupSize);
+    b_.release(p_.v.ready, valueStep(), tile::warpgroupSize);
   }
 
   void write(const QueryTile &tile, const Softmax &softmax) {
@@ -168,11 +182,12 @@ private:
   /// Each warpgroup has a named barrier, at which the one before it arrives.
   void takeTurn() {
     if (schedule_.pingPong)
-      b_.barrier(1 + group_, 2 * tile::warpgroupSize);
+      b_.barrier(firstTurnBarrier + group_, 2 * tile::warpgroupSize);
   }
   void passTurn() {
     if (schedule_.pingPong)
-      b_.barrier(1 + (group_ + 1) % schedule_.consumers(), 2 * tile::warpgroupSize, true);
+      b_.barrier(firstTurnBarrier + (group_ + 1) % schedule_.consumers(), 2 * tile::warpgroupSize,
+                 true);
   }
 
   Val valueStep() const { return step_ + (p_.emptySteps() - 1); }

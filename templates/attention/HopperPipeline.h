@@ -1,9 +1,9 @@
 // The Hopper template's roles, and the buffers and rings between them.
 //
-//   scheduler warp --blocks--> K warp --keys----> consumer warpgroups
-//        |                 |-> V warp --values-->
+//   scheduler warp --blocks--> K warp [--k.landed--> wideners] --k.ready--> consumer warpgroups
+//        |                 |-> V warp [--v.landed--> wideners] --v.ready-->
 //        |                 \-> table warp, if tables are staged --entries-->
-//        \-------------------------queries------>
+//        \--------------------------------------------------------queries-->
 #pragma once
 
 #include "templates/attention/KeyBlocks.h"
@@ -13,6 +13,30 @@
 namespace treadle {
 
 inline constexpr int warpsPerGroup = tile::warpgroupSize / tile::warpSize;
+inline constexpr int panelColumns = tile::panelWidthBytes / 2;
+
+/// Named barriers: two sets with one for each consumer, and one for each stream's wideners.
+inline constexpr int firstTurnBarrier = 1;
+inline constexpr int firstQueryBarrier = 4;
+inline constexpr int firstWidenerBarrier = 7;
+
+/// The way of K or of V to the tensor cores.
+struct Stream {
+  const HeadsTensor &tensor;
+  bool isKeys;
+  /// What consumers multiply, and where TMA puts the tensor. The same, unless it is widened.
+  Val buffer, landing;
+  /// Their rings. A slot carries its KeyBlock, except to V's consumers. The last of a widener's
+  /// carries no block.
+  Val ready, landed;
+
+  bool isWidened() const { return tensor.elementBytes() == 1; }
+};
+
+/// The block, if the ring's slots carry one.
+std::vector<Val> messageOn(Val ring, KeyBlock block);
+/// A warpgroup is shared out among the streams that are widened.
+int widenersPerStream(const AttentionProblem &problem);
 
 struct HopperPipeline {
   HopperPipeline(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &schedule);
@@ -20,13 +44,14 @@ struct HopperPipeline {
   KernelBuilder &b;
   const AttentionProblem &problem;
   const HopperSchedule &schedule;
-  Val q, k, v;
+  Val q;
+  Stream k, v;
   StagedTables tables;
-  /// A slot of `queries` carries its tile, one of `keys` its KeyBlock.
-  Val queries, keys, values, blocks;
-  /// The V warp's own, for a request's last block. A slot is free whenever one of `values` is.
+  /// A slot of `queries` carries its tile. If Q is computed, consumers fill the buffer themselves.
+  Val queries, blocks;
+  /// The V warp's own, for a request's last block. A slot is free whenever one of `v.landed` is.
   Val tails;
-  /// In step with `keys`, but each warp releases it, after its scores. Only with `tables`.
+  /// In step with `k.ready`, but each warp releases it, after its scores. Only with `tables`.
   Val entries;
 
   /// A tile as a message. The last message has a negative first word.
@@ -35,8 +60,9 @@ struct HopperPipeline {
   QueryTile tileOf(llvm::ArrayRef<Val> message) const;
   /// The last message: a tile none of whose rows is valid.
   std::vector<Val> noTile() const;
-  /// Slots with nothing in them that come first in `values`, and last in `keys` and `entries`.
+  /// Slots with nothing in them that come first in `v.ready`, and last in `k.ready` and `entries`.
   int emptySteps() const { return schedule.overlapTiles ? 1 : 0; }
+  void passEmptySlots(const Stream &stream, Val firstStep) const;
 };
 
 /// Takes tiles, loads their Q, and tells the other producers which blocks to load.
@@ -44,6 +70,8 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
 void emitKeyLoader(const HopperPipeline &pipeline);
 void emitValueLoader(const HopperPipeline &pipeline);
 void emitTableLoader(const HopperPipeline &pipeline);
+/// `warp` counts from the first widener's.
+void emitWideners(const HopperPipeline &pipeline, Val warp);
 /// One warpgroup's 64 rows of every tile. `warp` counts from the first consumer's.
 void emitConsumer(const HopperPipeline &pipeline, Val warp);
 

@@ -7,8 +7,6 @@
 namespace treadle {
 namespace {
 
-constexpr int panelColumns = tile::panelWidthBytes / 2;
-
 TensorMapRecipe queryMap(const HeadsTensor &q, const HopperSchedule &schedule) {
   return {.address = q.address(),
           .extents = {std::to_string(q.dim), std::to_string(q.heads), q.rowCount(), q.outerCount()},
@@ -17,11 +15,12 @@ TensorMapRecipe queryMap(const HeadsTensor &q, const HopperSchedule &schedule) {
 }
 
 TensorMapRecipe keyMap(const HeadsTensor &tensor, int rows) {
-  return {.address = tensor.address(),
+  return {.elementBytes = tensor.elementBytes(),
+          .address = tensor.address(),
           .extents = {std::to_string(tensor.dim), tensor.rowCount(), std::to_string(tensor.heads),
                       tensor.outerCount()},
           .strides = {tensor.rowStride(), tensor.headStride(), tensor.outerStride()},
-          .box = {panelColumns, rows, 1, 1}};
+          .box = {tile::panelWidthBytes / tensor.elementBytes(), rows, 1, 1}};
 }
 
 /// What the scheduler tells the other producers.
@@ -44,26 +43,27 @@ struct BlockMessage {
 /// The warp that loads K, or the one that loads V.
 class Loader {
 public:
-  Loader(const HopperPipeline &pipeline, const HeadsTensor &tensor, Val buffer, Val ring)
-      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), tensor_(tensor),
-        buffer_(buffer), ring_(ring), rows_(boxRows(pipeline.problem, schedule_)),
+  Loader(const HopperPipeline &pipeline, const Stream &stream)
+      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), stream_(stream),
+        tensor_(stream.tensor), buffer_(stream.landing), ring_(stream.landed),
+        rows_(boxRows(pipeline.problem, schedule_)),
         boxes_(schedule_.keys / schedule_.cluster / rows_),
         firstOwn_(b_.blockId() % schedule_.cluster * (boxes_ * rows_)),
-        map_(b_.tensorMap(keyMap(tensor, rows_))), step_(b_.i32(0)), tailStep_(b_.i32(0)) {}
+        map_(b_.tensorMap(keyMap(tensor_, rows_))), step_(b_.i32(0)), tailStep_(b_.i32(0)) {}
 
   void loadKeys() {
     forEachBlock([&](const BlockMessage &message, Val outer) {
       b_.commit(ring_, step_, buffer_.shared().bytes(), message.block.word);
       copy(message, outer, ring_, step_);
     });
-    passEmptySlots(b_.i32(0));
-    outlastReaders();
+    passEmptySlots();
+    finish();
   }
 
   /// Slots past a request's end may hold NaN. In K the mask hides them, but in V 0 x NaN is NaN.
   /// So a box that has some is loaded on a ring of this warp's own, and cleared before it is shown.
   void loadValues() {
-    passEmptySlots({});
+    passEmptySlots();
     forEachBlock([&](const BlockMessage &message, Val outer) {
       const Val live = message.kvLen - message.block.index() * schedule_.keys;
       // TMA gives zeros for rows past the tensor's end.
@@ -71,7 +71,7 @@ public:
                                 ? b_.boolean(true)
                                 : message.kvStart + message.kvLen < b_.param32(tensor_.rowCount());
       const auto load = [&](Val ring, Val step) {
-        b_.commit(ring, step, buffer_.shared().bytes());
+        b_.commit(ring, step, buffer_.shared().bytes(), messageOn(ring, message.block));
         copy(message, outer, ring, step);
       };
       b_.when(
@@ -80,12 +80,12 @@ public:
             load(p_.tails, tailStep_);
             b_.wait(p_.tails, tailStep_);
             clearRows(live, ceilDiv(live, rows_) * rows_);
-            b_.commit(ring_, step_, 0);
+            b_.commit(ring_, step_, 0, messageOn(ring_, message.block));
             tailStep_ = tailStep_ + 1;
           },
           [&] { load(ring_, step_); });
     });
-    outlastReaders();
+    finish();
   }
 
 private:
@@ -107,19 +107,22 @@ private:
     });
   }
 
-  void passEmptySlots(llvm::ArrayRef<Val> message) {
-    for (int i = 0; i < p_.emptySteps(); ++i) {
-      b_.acquire(ring_, step_);
-      b_.commit(ring_, step_, 0, message);
-      step_ = step_ + 1;
-    }
+  void passEmptySlots() {
+    if (stream_.isWidened())
+      return;
+    p_.passEmptySlots(stream_, step_);
+    step_ = step_ + p_.emptySteps();
   }
 
-  /// The other blocks' releases land in this block's shared memory.
-  void outlastReaders() {
+  void finish() {
+    // The other blocks' releases land in this block's shared memory, so it has to outlast them.
     if (schedule_.cluster > 1)
       for (int slot = 0; slot < schedule_.stages; ++slot)
         b_.acquire(ring_, step_ + slot);
+    if (stream_.isWidened()) {
+      b_.acquire(ring_, step_);
+      b_.commit(ring_, step_, 0, b_.i32(-1));
+    }
   }
 
   void copy(const BlockMessage &message, Val outer, Val ring, Val step) {
@@ -167,6 +170,7 @@ private:
   const HopperPipeline &p_;
   KernelBuilder &b_;
   const HopperSchedule &schedule_;
+  const Stream &stream_;
   const HeadsTensor &tensor_;
   Val buffer_, ring_;
   /// A box's rows, and the boxes and first row of this block's part of a slot.
@@ -181,13 +185,9 @@ int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule) {
   return std::gcd(problem.pageSize, schedule.keys / schedule.cluster);
 }
 
-void emitKeyLoader(const HopperPipeline &pipeline) {
-  Loader(pipeline, pipeline.problem.k, pipeline.k, pipeline.keys).loadKeys();
-}
+void emitKeyLoader(const HopperPipeline &pipeline) { Loader(pipeline, pipeline.k).loadKeys(); }
 
-void emitValueLoader(const HopperPipeline &pipeline) {
-  Loader(pipeline, pipeline.problem.v, pipeline.v, pipeline.values).loadValues();
-}
+void emitValueLoader(const HopperPipeline &pipeline) { Loader(pipeline, pipeline.v).loadValues(); }
 
 void emitTableLoader(const HopperPipeline &pipeline) {
   KernelBuilder &b = pipeline.b;
@@ -215,7 +215,7 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
   KernelBuilder &b = pipeline.b;
   const AttentionProblem &problem = pipeline.problem;
   const HopperSchedule &schedule = pipeline.schedule;
-  const Val map = b.tensorMap(queryMap(problem.q, schedule));
+  const Val map = problem.copiesQuery() ? b.tensorMap(queryMap(problem.q, schedule)) : Val();
   PrefillTiles tiles(b, problem, schedule.clusterRows(), schedule, skipTokens);
   Val number = b.blockId() / schedule.cluster;
   Val tileStep = b.i32(0);
@@ -228,6 +228,10 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
   };
   const auto loadQuery = [&](const QueryTile &tile) {
     b.acquire(pipeline.queries, tileStep);
+    if (!problem.copiesQuery()) {
+      b.commit(pipeline.queries, tileStep, 0, pipeline.messageOf(tile));
+      return;
+    }
     b.commit(pipeline.queries, tileStep, pipeline.q.shared().bytes(), pipeline.messageOf(tile));
     b.copyBox(map,
               {tile.firstHead, tile.request.qStart + tile.firstToken,

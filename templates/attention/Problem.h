@@ -53,6 +53,7 @@ struct AttentionProblem {
   int bytesPerKey() const {
     return k.dim * k.elementBytes() + (valuesInKeys() ? 0 : v.dim * v.elementBytes());
   }
+  bool hasNarrowCache() const { return k.elementBytes() == 1 || v.elementBytes() == 1; }
   Formula batch() const;
   /// Whether Q reaches the tensor cores as it is stored.
   bool copiesQuery() const { return aligned && q.element == operandType && op.getQuery().empty(); }

@@ -1,5 +1,6 @@
 #include "templates/attention/WarpAttention.h"
 
+#include "templates/attention/LoadQuery.h"
 #include "templates/attention/Templates.h"
 
 namespace treadle {
@@ -62,55 +63,6 @@ QueryRows WarpAttention::rowsOf(const QueryTile &tile) {
   return tile.rows(problem_, b_.rowIndices(firstRow_, warpRows_, fragment));
 }
 
-/// Fills `target` a few rows at a time, so that the code stays small. `pass` gets their indices,
-/// their part of the target, and the layout.
-void WarpAttention::forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass) {
-  const Layout layout = copyLayout(target);
-  const int rows = layout.rowStep();
-  b_.forRange(team_.warp() * rows, b_.i32(target.shared().getRows()), schedule_.warps() * rows, {},
-              [&](Val first) {
-                pass(b_.rowIndices(first, rows, layout), b_.viewRows(target, first, rows), layout);
-              });
-}
-
-void WarpAttention::loadQuery(const QueryTile &tile) {
-  if (!problem_.copiesQuery()) {
-    computeQuery(tile);
-    return;
-  }
-  forEachPass(q_, [&](Val indices, Val target, Layout) {
-    b_.copyRows(tile.in(b_, problem_, problem_.q, tile.rows(problem_, indices)), target);
-  });
-}
-
-void WarpAttention::computeQuery(const QueryTile &tile) {
-  const HeadsTensor &q = problem_.q;
-  const Expression query(b_, problem_.op.getQuery());
-  forEachPass(q_, [&](Val indices, Val target, Layout layout) {
-    const QueryRows rows = tile.rows(problem_, indices);
-    const GlobalRows source = tile.in(b_, problem_, q, rows);
-    const int columns = roundUp(q.dim, layout.columnStep());
-    const tile::RegsType type = b_.regs(q.element, layout.rowStep(), columns, layout);
-    if (query.empty()) {
-      b_.store(b_.convert(b_.gather(source, type), problem_.operandType), target);
-      return;
-    }
-    Bindings bindings = rows.bindings;
-    bindings.queryElement = [&](Val channel) {
-      return b_.read(source.addresses + channel * source.step.value_or(q.elementBytes()),
-                     source.valid && inRange(channel, q.dim), q.element, b_.f32Type());
-    };
-    b_.forRange(0, b_.i32(columns), layout.columnStep(), {}, [&](Val first) {
-      const Val channels = b_.columnIndices(first, layout.columnStep(), layout);
-      bindings.coordinates[attn::Coordinate::Channel] = channels;
-      const Val elements = b_.map(
-          [&] { return select(source.valid && channels < q.dim, query.evaluate(bindings), 0); });
-      b_.store(b_.convert(elements, problem_.operandType),
-               b_.viewColumns(target, first, layout.columnStep()));
-    });
-  });
-}
-
 bool WarpAttention::copiesFromOnePage() const {
   return problem_.pageSize % (schedule_.keys / schedule_.warps()) == 0;
 }
@@ -163,7 +115,11 @@ void WarpAttention::copyKeys(const QueryTile &tile, const Upcoming &next, Val sl
 
 WarpAttention::Upcoming WarpAttention::start(const QueryTile &tile, KeyBlockWalk &walk) {
   const Upcoming first = advance(tile, walk);
-  loadQuery(tile);
+  const Layout layout = copyLayout(q_);
+  const int rows = layout.rowStep();
+  loadQuery(b_, problem_, tile,
+            {team_.warp() * rows, b_.i32(schedule_.rows), rows, schedule_.warps() * rows, layout},
+            q_);
   return first;
 }
 

@@ -30,14 +30,11 @@ public:
   Partial attend(const QueryTile &tile, KeyBlockWalk &walk, Upcoming next, Val readOnce = {});
 
 private:
-  void loadQuery(const QueryTile &tile);
-  void computeQuery(const QueryTile &tile);
   /// The first key of a block that this warp copies.
   Val firstCopiedKey(KeyBlock block);
   Upcoming advance(const QueryTile &tile, KeyBlockWalk &walk);
   void copyKeys(const QueryTile &tile, const Upcoming &next, Val slot, Val readOnce);
   bool copiesFromOnePage() const;
-  void forEachPass(Val target, llvm::function_ref<void(Val, Val, Layout)> pass);
 
   KernelBuilder &b_;
   Team team_;

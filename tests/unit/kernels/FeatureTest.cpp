@@ -99,6 +99,9 @@ void addQuantization(std::vector<Feature> &all) {
        }});
   all.push_back(
       {"mixed_types", {.qType = "e4m3", .kType = "f16", .vType = "i8", .outType = "bf16"}});
+  for (const int dim : {48, 160, 256})
+    all.push_back({fmt::format("8_bit_cache_of_dim_{}", dim),
+                   {.body = causal, .kvStorage = "ragged", .kType = "e4m3", .dim = dim}});
   all.push_back({"odd_8_bit_rows",
                  {.kvStorage = "paged", .kType = "e4m3", .outType = "e5m2", .dim = 37, .vDim = 19},
                  {.layout = Layout::Misaligned}});

@@ -36,6 +36,37 @@ TEST_P(SchedulesTest, PagedPrefillCandidatesAreRight) {
                   ShapeClass::Long, {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}});
 }
 
+TEST_P(SchedulesTest, CandidatesWithAQueryClauseAndAn8BitCacheAreRight) {
+  checkCandidates({.body = window + "\n query q - 0.5 * q[D - 1 - channel]",
+                   .qStorage = "ragged",
+                   .kvStorage = "paged",
+                   .kType = "e4m3",
+                   .dim = 96},
+                  ShapeClass::Long, {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}});
+}
+
+TEST_P(SchedulesTest, EitherStreamMayHave8Bits) {
+  for (const auto &[kType, vType] : {std::pair{"e5m2", "bf16"}, {"bf16", "i8"}, {"i8", "e4m3"}})
+    for (const char *schedule : {"overlap_tiles=0", "overlap_tiles=1 cluster=2"}) {
+      const AttentionText text{
+          .body = "score dot(q, k) / 200", .kvStorage = "paged", .kType = kType, .vType = vType};
+      EXPECT_TRUE(Trial(Source{.text = text.str(), .schedule = schedule},
+                        {.qLengths = {150, 150}, .kvLengths = {403, 21}}, {GetParam(), 2})
+                      .matchesReference());
+    }
+}
+
+TEST(ChosenTemplate, OnHopperIsItsOwnForEveryTypeAndClause) {
+  const AttentionText texts[] = {{.body = "query 2 * q"},
+                                 {.qType = "e4m3", .kType = "bf16"},
+                                 {.kvStorage = "paged", .kType = "e4m3", .dim = 256}};
+  for (const AttentionText &text : texts) {
+    const ScheduleReport report = describeSchedule(*text.parse(), {"sm_90a"});
+    EXPECT_TRUE(report.schedule.starts_with("hopper_prefill:")) << report.schedule;
+    EXPECT_TRUE(report.notes.empty());
+  }
+}
+
 TEST_P(SchedulesTest, DecodeCandidatesAreRight) {
   checkCandidates({.kvStorage = "paged", .qHeads = 8, .kvHeads = 2, .dim = 128}, ShapeClass::Decode,
                   {.qLengths = {1, 1}, .kvLengths = {1500, 70}});
