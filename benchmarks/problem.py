@@ -14,8 +14,6 @@ import treadle
 from benchmarks.case import Options, Run, Setup
 from benchmarks.variants import FULL, Variant
 
-PAGE_SIZE = 16
-
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Of the worst row, by Euclidean norm. Infinite if anything is NaN."""
@@ -34,6 +32,7 @@ class Problem:
     q_lens: list[int]
     kv_lens: list[int]
     variant: Variant = FULL
+    page_size: int = 16
 
     @staticmethod
     def random(
@@ -57,8 +56,8 @@ class Problem:
         first, last, _ = part.indices(len(self.q_lens))
         rows = slice(sum(self.q_lens[:first]), sum(self.q_lens[:last]))
         keys = slice(sum(self.kv_lens[:first]), sum(self.kv_lens[:last]))
-        tensors = self.q[rows], self.k[keys], self.v[keys]
-        return Problem(self.setup, *tensors, self.q_lens[part], self.kv_lens[part], self.variant)
+        q, k, v = self.q[rows], self.k[keys], self.v[keys]
+        return replace(self, q=q, k=k, v=v, q_lens=self.q_lens[part], kv_lens=self.kv_lens[part])
 
     def with_cache_dtype(self, dtype: torch.dtype) -> "Problem":
         return replace(self, k=self.k.to(dtype), v=self.v.to(dtype))
@@ -95,19 +94,19 @@ class Problem:
     @cached_property
     def pages(self) -> dict[str, Tensor]:
         """The cache on shuffled pages. Slots past a request's end hold NaN."""
-        counts = [math.ceil(length / PAGE_SIZE) for length in self.kv_lens]
+        counts = [math.ceil(length / self.page_size) for length in self.kv_lens]
         order = torch.randperm(sum(counts), dtype=torch.int32)
         table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
-        slots = (table[..., None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten(1)
+        slots = (table[..., None] * self.page_size + torch.arange(self.page_size)).flatten(1)
         live = torch.arange(slots.shape[1]) < torch.tensor(self.kv_lens)[:, None]
         slots = slots[live].to(self.setup.device)
 
         def scatter(rows: Tensor) -> Tensor:
             # All bits set is NaN in every float type, and indexing has no fp8 form.
             raw = rows.view(torch.int32)
-            pool = raw.new_full((len(order) * PAGE_SIZE, *raw.shape[1:]), -1)
+            pool = raw.new_full((len(order) * self.page_size, *raw.shape[1:]), -1)
             pool[slots] = raw
-            return pool.view(rows.dtype).unflatten(0, (-1, PAGE_SIZE))
+            return pool.view(rows.dtype).unflatten(0, (-1, self.page_size))
 
         k = scatter(self.k)
         return {

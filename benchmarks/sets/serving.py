@@ -12,8 +12,8 @@ from benchmarks.sets.decode import uniform
 from benchmarks.variants import CAUSAL
 
 
-def _prefill(keys: str, setup: Setup) -> Workload:
-    problem = Problem.llama3(setup, CAUSAL)
+def _prefill(keys: str, setup: Setup, page_size: int = 16) -> Workload:
+    problem = replace(Problem.llama3(setup, CAUSAL), page_size=page_size)
     subject = partial(problem.treadle, queries="ragged", keys=keys)
     return Workload({"treadle": subject, "dense": problem.treadle}, flops=problem.flops)
 
@@ -80,6 +80,7 @@ def cases() -> Cases:
     return {
         "ragged-prefill": partial(_prefill, "ragged"),
         "paged-prefill": partial(_prefill, "paged"),
+        "pages-of-1-prefill": partial(_prefill, "paged", page_size=1),
         "fp8-prefill": _fp8_prefill,
         "mixed-batch": _mixed,
         "skewed-decode": _skewed,

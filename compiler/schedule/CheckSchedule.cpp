@@ -19,9 +19,12 @@ public:
     checkOrder(s, s.rows);
     checkTiling(s);
     require(s.cluster == 1 || s.cluster == 2, "cluster must be 1 or 2");
+    require(s.cluster == 1 || loadsByTma(problem_),
+            "cluster must be 1 unless the page size is a multiple of 8");
     if (!fault.empty())
       return;
-    require(s.keys / boxRows(problem_, s) <= tile::warpSize, "a step must take at most 32 pages");
+    require(!loadsByTma(problem_) || s.keys / boxRows(problem_, s) <= tile::warpSize,
+            "a step must take at most 32 pages");
     const int room = s.consumers() == 3 ? 136 : problem_.hasNarrowCache() ? 184 : 208;
     require(tileRegisters(problem_, s) <= room, "the tiles do not fit in registers");
   }

@@ -21,15 +21,6 @@ int blocksThatFit(int sharedBytes, const Target &target) {
   return target.sharedBytesPerSm / (sharedBytes + reservedSharedBytes);
 }
 
-/// Why TMA and wgmma cannot serve this problem, or an empty string.
-std::string hopperObstacle(const AttentionProblem &problem) {
-  if (!problem.aligned)
-    return "rows are not aligned";
-  if (problem.pageSize % 8 != 0)
-    return "the page size is not a multiple of 8";
-  return "";
-}
-
 /// What the spec's `score` adds to the work on each dot product.
 struct ScoreWork {
   int steps = 0;
@@ -166,14 +157,15 @@ ScheduleChoice chooseSchedule(const AttentionProblem &problem, ShapeClass shapeC
     return choice;
   }
 
-  const std::string obstacle = hopperObstacle(problem);
-  if (target.isHopper && obstacle.empty())
+  if (target.isHopper && problem.aligned)
     schedule.hopper = chooseHopper(problem, target);
   else
     schedule.portable = choosePortable(problem, target);
-  if (target.isHopper && !obstacle.empty())
-    choice.notes.push_back(fmt::format(
-        "Prefill uses mma.sync, at about half the speed of wgmma, because {}.", obstacle));
+  if (target.isHopper && !problem.aligned)
+    choice.notes.emplace_back("Prefill uses mma.sync and not wgmma, because rows are not aligned.");
+  if (schedule.hopper && !loadsByTma(problem))
+    choice.notes.emplace_back(
+        "K and V are loaded row by row, because the page size is not a multiple of 8.");
   if (problem.q.isRagged()) {
     schedule.decode = chooseDecode(problem, decodeTokens, target);
     schedule.decodeTokens = decodeTokens;

@@ -94,6 +94,15 @@ void HopperPipeline::passEmptySlots(const Stream &stream, Val firstStep) const {
   }
 }
 
+BlockMessage HopperPipeline::receiveBlock(Val step) const {
+  // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
+  std::vector<Val> words = b.wait(blocks, step);
+  for (Val &word : words)
+    word = b.shuffle(word, 0);
+  b.release(blocks, step, tile::warpSize);
+  return {{words[0]}, words[1], words[2], words[3], words[4]};
+}
+
 int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule) {
   return schedule.queryBuffers * sharedBytesOf(schedule.rows, problem.q.dim, 2) +
          streamBytes(schedule, problem.k) + streamBytes(schedule, problem.v) +

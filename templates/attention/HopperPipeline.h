@@ -24,13 +24,21 @@ inline constexpr int firstWidenerBarrier = 7;
 struct Stream {
   const HeadsTensor &tensor;
   bool isKeys;
-  /// What consumers multiply, and where TMA puts the tensor. The same, unless it is widened.
+  /// What consumers multiply, and where the loader puts the tensor. The same, unless it is widened.
   Val buffer, landing;
   /// Their rings. A slot carries its KeyBlock, except to V's consumers. The last of a widener's
   /// carries no block.
   Val ready, landed;
 
   bool isWidened() const { return tensor.elementBytes() == 1; }
+};
+
+/// What the scheduler tells the other producers.
+struct BlockMessage {
+  KeyBlock block;
+  Val request, kvHead, kvStart, kvLen;
+
+  std::vector<Val> words() const { return {block.word, request, kvHead, kvStart, kvLen}; }
 };
 
 /// The block, if the ring's slots carry one.
@@ -63,12 +71,12 @@ struct HopperPipeline {
   /// Slots with nothing in them that come first in `v.ready`, and last in `k.ready` and `entries`.
   int emptySteps() const { return schedule.overlapTiles ? 1 : 0; }
   void passEmptySlots(const Stream &stream, Val firstStep) const;
+  BlockMessage receiveBlock(Val step) const;
 };
 
 /// Takes tiles, loads their Q, and tells the other producers which blocks to load.
 void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, int skipTokens);
-void emitKeyLoader(const HopperPipeline &pipeline);
-void emitValueLoader(const HopperPipeline &pipeline);
+void emitLoader(const HopperPipeline &pipeline, const Stream &stream);
 void emitTableLoader(const HopperPipeline &pipeline);
 /// `warp` counts from the first widener's.
 void emitWideners(const HopperPipeline &pipeline, Val warp);

@@ -58,7 +58,8 @@ void emitHopperPrefill(mlir::ModuleOp module, const AttentionProblem &problem,
   b.syncCluster();
 
   std::vector<Role> producers{[&] { emitScheduler(pipeline, tables, skipTokens); },
-                              [&] { emitKeyLoader(pipeline); }, [&] { emitValueLoader(pipeline); }};
+                              [&] { emitLoader(pipeline, pipeline.k); },
+                              [&] { emitLoader(pipeline, pipeline.v); }};
   if (!pipeline.tables.empty())
     producers.emplace_back([&] { emitTableLoader(pipeline); });
   const std::pair<int, int> registers = registerShares(problem, schedule);

@@ -23,6 +23,8 @@ int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &schedule)
 /// The registers of a Hopper consumer's thread that its tiles take.
 int tileRegisters(const AttentionProblem &problem, const HopperSchedule &schedule);
 
+/// Whether the Hopper template loads K and V in TMA boxes, whose swizzle has a period of 8 rows.
+bool loadsByTma(const AttentionProblem &problem);
 /// The rows of one TMA box of K or V. A box must not cross a page.
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
 

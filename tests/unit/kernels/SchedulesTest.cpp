@@ -13,8 +13,10 @@ const std::string window = "keep k.pos <= q.pos and q.pos - k.pos < 300";
 class SchedulesTest : public OnEachTarget {
 protected:
   void checkCandidates(const AttentionText &text, ShapeClass shapeClass, const Problem &problem) {
-    std::vector<std::string> candidates = scheduleCandidates(
-        *text.parse(), {GetParam(), {{trait::shapeClass, static_cast<int64_t>(shapeClass)}}});
+    std::vector<std::string> candidates =
+        scheduleCandidates(*text.parse(), {GetParam(),
+                                           {{trait::shapeClass, static_cast<int64_t>(shapeClass)},
+                                            {trait::pageSize, problem.pageSize}}});
     ASSERT_FALSE(candidates.empty());
     std::vector<int64_t> order = Random(text.dim).permutation(std::ssize(candidates));
     order.resize(std::min<size_t>(order.size(), fromEnvironment("TREADLE_TEST_SCHEDULES", 5)));
@@ -43,6 +45,14 @@ TEST_P(SchedulesTest, CandidatesWithAQueryClauseAndAn8BitCacheAreRight) {
                    .kType = "e4m3",
                    .dim = 96},
                   ShapeClass::Long, {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}});
+}
+
+TEST_P(SchedulesTest, CandidatesOnSmallPagesAreRight) {
+  for (const auto &[kType, pageSize] : {std::pair{"bf16", 1}, {"e4m3", 3}})
+    checkCandidates(
+        {.body = window, .qStorage = "ragged", .kvStorage = "paged", .kType = kType, .dim = 80},
+        ShapeClass::Long,
+        {.qLengths = {200, 1, 30}, .kvLengths = {410, 50, 10}, .pageSize = pageSize});
 }
 
 TEST_P(SchedulesTest, EitherStreamMayHave8Bits) {
