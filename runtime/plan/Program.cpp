@@ -61,13 +61,12 @@ Slot Program::element(size_t parameter, const std::array<Slot, 3> &index) {
 bool Evaluation::run(const Inputs &inputs, const ElementReader *reader) {
   int64_t *values = values_.data();
   int64_t difference = hasRun_ ? 0 : 1;
-  for (const Program::Step &load : program_.steady_.loads)
+  for (const Program::Step &load : program_.steady_.loads) {
     difference |= values[load.to] ^ inputs[load.source];
-  if (difference != 0) {
-    for (const Program::Step &load : program_.steady_.loads)
-      values[load.to] = inputs[load.source];
-    execute(program_.steady_.steps, reader);
+    values[load.to] = inputs[load.source];
   }
+  if (difference != 0)
+    execute(program_.steady_.steps, reader);
   hasRun_ = true;
   for (const Program::Step &load : program_.varying_.loads)
     values[load.to] = inputs[load.source];

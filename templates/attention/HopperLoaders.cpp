@@ -23,8 +23,9 @@ public:
         tensor_(stream.tensor), buffer_(stream.landing), ring_(stream.landed),
         rows_(boxRows(pipeline.problem, schedule_)),
         boxes_(schedule_.keys / schedule_.cluster / rows_),
-        firstOwn_(b_.blockId() % schedule_.cluster * (boxes_ * rows_)), step_(b_.i32(0)),
-        tailStep_(b_.i32(0)) {}
+        firstOwn_(b_.blockId() % schedule_.cluster * (boxes_ * rows_)),
+        map_(loadsByTma(pipeline.problem) ? b_.tensorMap(keyMap(tensor_, rows_)) : Val()),
+        step_(b_.i32(0)), tailStep_(b_.i32(0)) {}
 
   void run() {
     if (!stream_.isKeys)
@@ -158,11 +159,10 @@ private:
   }
 
   void copy(const BlockMessage &message, Val outer, Val ring, Val step) {
-    const Val map = b_.tensorMap(keyMap(tensor_, rows_));
     const auto copyBox = [&](Val box) {
       const Val key = firstKey(message) + box * rows_;
       const Val row = tensor_.isPaged() ? key % p_.problem.pageSize : message.kvStart + key;
-      b_.copyBox(map, {row, message.kvHead, b_.shuffle(outer, box)},
+      b_.copyBox(map_, {row, message.kvHead, b_.shuffle(outer, box)},
                  b_.viewRows(slot(), firstOwn_ + box * rows_, rows_), ring, step, false);
     };
     if (boxes_ == 1) {
@@ -209,6 +209,8 @@ private:
   /// A box's rows, and the boxes and first row of this block's part of a slot.
   int rows_, boxes_;
   Val firstOwn_;
+  /// Made once, because that also prefetches it.
+  Val map_;
   Val step_, tailStep_;
 };
 
