@@ -116,7 +116,7 @@ class Problem:
             "kv_lens": self.setup.indices(self.kv_lens),
         }
 
-    def _starts(self, lengths: list[int]) -> Tensor:
+    def starts(self, lengths: list[int]) -> Tensor:
         return self.setup.indices([0, *accumulate(lengths)])
 
     def treadle(self, options: Options, queries: str = "dense", keys: str = "dense") -> Run:
@@ -125,13 +125,13 @@ class Problem:
         if queries == "dense":
             arguments |= {"q": self.dense(self.q), "out": self.dense(out)}
         else:
-            starts = self._starts(self.q_lens)
+            starts = self.starts(self.q_lens)
             arguments |= {"q": self.q, "out": out, "q_starts": starts}
             arguments["max_q_len"] = max(self.q_lens)
         if keys == "dense":
             arguments |= {"k": self.dense(self.k), "v": self.dense(self.v)}
         elif keys == "ragged":
-            arguments |= {"k": self.k, "v": self.v, "kv_starts": self._starts(self.kv_lens)}
+            arguments |= {"k": self.k, "v": self.v, "kv_starts": self.starts(self.kv_lens)}
         else:
             arguments |= self.pages
         if self.variant.keep:

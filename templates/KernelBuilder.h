@@ -27,6 +27,11 @@ struct Layout {
 inline constexpr Layout fragment{tile::warpSize, 4, 2};
 inline constexpr Layout columnPerLane{tile::warpSize, tile::warpSize, 1};
 
+/// That of `copyRows` to this shared tile: eight lanes move the 128 bytes of a panel's row.
+inline Layout copyLayout(Val target) {
+  return {tile::warpSize, 8, 16 / tile::bytesOf(target.shared().getElement())};
+}
+
 /// Rows in global memory.
 struct GlobalRows {
   Val addresses;

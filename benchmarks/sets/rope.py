@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -140,7 +139,7 @@ def _in_attention(setup: Setup) -> Workload:
     plain = Problem.llama3(setup, CAUSAL)
     pos = torch.cat([torch.arange(length, device=setup.device) for length in plain.q_lens])
     turned = replace(plain, q=_turned(plain.q, pos).to(plain.q.dtype))
-    starts = setup.indices([0, *accumulate(plain.q_lens)])
+    starts = plain.starts(plain.q_lens)
 
     def subject(options: Options) -> Run:
         call = partial(_example("rope_on_q", options), q=plain.q, q_starts=starts, theta=THETA)

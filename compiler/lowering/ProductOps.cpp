@@ -179,9 +179,8 @@ void lower(Lowering &l, MmaAsyncOp op) {
     for (int first = 0; first < type.getColumns(); first += width) {
       const int columns = std::min(width, type.getColumns() - first);
       text += fmt::format(
-          "\n\t{0}{1}\n\twgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {4}, {5}, b, {6}, 1, "
-          "1, "
-          "{7}{8:d};",
+          "\n\t{0}{1}\n\twgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {4}, {5}, b, {6}, "
+          "1, 1, {7}{8:d};",
           b.advance("b", count, step, first), a.type ? a.advance("a", count + 1, step) : "",
           columns, ptxName(b.type.getElement()), operandList(first / 2, columns / 2),
           a.type ? "a" : operandList(count + 1 + 4 * static_cast<size_t>(step), 4),

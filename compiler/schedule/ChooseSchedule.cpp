@@ -88,8 +88,8 @@ PortableSchedule choosePortable(const AttentionProblem &problem, const Target &t
   PortableSchedule s;
   const int widest = std::max(problem.q.dim, problem.v.dim);
   // At dim 128, 128 rows leave no registers for conversions or for state between tiles.
-  const bool isPlain = problem.k.elementBytes() == 2 && problem.v.elementBytes() == 2 &&
-                       problem.op.getQuery().empty() && !problem.q.isRagged();
+  const bool isPlain =
+      !problem.hasNarrowCache() && problem.op.getQuery().empty() && !problem.q.isRagged();
   s.rows = widest <= (isPlain ? 128 : 64) ? 128 : 64;
   s.keys = s.rows * widest <= 128 * 64 ? 64 : 32;
   static_cast<TileOrder &>(s) = chooseOrder(problem);

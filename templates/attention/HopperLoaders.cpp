@@ -111,7 +111,7 @@ private:
 
   /// Lane i has the page of row `first + i`.
   void copyRows(const BlockMessage &message, Val first, int count, Val page) {
-    const Layout layout{tile::warpSize, 8, 16 / tensor_.elementBytes()};
+    const Layout layout = copyLayout(buffer_);
     const int rows = layout.rowStep();
     const Val key = firstKey(message) + first;
     const Val address =

@@ -51,18 +51,16 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
     b.commit(pipeline.blocks, blockStep, 0, message.words());
     blockStep = blockStep + 1;
   };
-  const auto loadQuery = [&](const QueryTile &tile) {
+  const auto postTile = [&](const QueryTile &tile) {
     b.acquire(pipeline.queries, tileStep);
-    if (!problem.copiesQuery()) {
-      b.commit(pipeline.queries, tileStep, 0, pipeline.messageOf(tile));
-      return;
-    }
-    b.commit(pipeline.queries, tileStep, pipeline.q.shared().bytes(), pipeline.messageOf(tile));
-    b.copyBox(map,
-              {tile.firstHead, tile.request.qStart + tile.firstToken,
-               problem.q.isRagged() ? 0 : tile.request.index},
-              b.slot(pipeline.q, tileStep % schedule.queryBuffers), pipeline.queries, tileStep,
-              true);
+    b.commit(pipeline.queries, tileStep, problem.copiesQuery() ? pipeline.q.shared().bytes() : 0,
+             pipeline.messageOf(tile));
+    if (problem.copiesQuery())
+      b.copyBox(map,
+                {tile.firstHead, tile.request.qStart + tile.firstToken,
+                 problem.q.isRagged() ? 0 : tile.request.index},
+                b.slot(pipeline.q, tileStep % schedule.queryBuffers), pipeline.queries, tileStep,
+                true);
   };
 
   b.loop(
@@ -87,7 +85,7 @@ void emitScheduler(const HopperPipeline &pipeline, const TableRanges &tables, in
                   tile.request.index, tile.kvHead(problem), tile.request.kvStart,
                   tile.request.kvLen});
             // Q comes second, because its buffer may be the later to come free.
-            b.when(posted == 0, [&] { loadQuery(tile); });
+            b.when(posted == 0, [&] { postTile(tile); });
             posted = b.i32(1);
           });
           held = next;

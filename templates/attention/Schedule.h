@@ -58,7 +58,7 @@ struct PortableSchedule : WarpTiling, TileOrder {};
 struct DecodeSchedule : WarpTiling {
   /// Sets of such warps in a block. Each takes a span of its own, or half of the block's.
   int teams = 1;
-  /// KV heads that neighbouring blocks read side by side, so that DRAM sees whole tokens.
+  /// KV heads that neighbouring workers read side by side, so that DRAM sees whole tokens.
   int headsTogether = 1;
   /// The fewest steps that are worth a split of their own.
   int leastSpan = 4;

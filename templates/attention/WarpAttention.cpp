@@ -6,11 +6,6 @@
 namespace treadle {
 namespace {
 
-/// Eight lanes move the 128 bytes of a panel's row.
-Layout copyLayout(Val target) {
-  return {tile::warpSize, 8, 16 / tile::bytesOf(target.shared().getElement())};
-}
-
 int valueColumns(const AttentionProblem &problem, const WarpTiling &schedule) {
   return channelsPerWarp(problem, schedule) * schedule.valueWarps;
 }
