@@ -220,6 +220,11 @@ void Block::complete(size_t index) {
 }
 
 void Block::finish() {
+  for (const Warp &warp : warps_)
+    for (int lane = 0; lane < warpSize; ++lane)
+      if (!warp.bulkCopies[lane].batches.empty())
+        warp.fault(lane, "the block ends while TMA may still read its shared memory: a "
+                         "cp.async.bulk.wait_group is missing");
   while (!completions_.empty())
     complete(completions_.size() - 1);
   for (const auto &[address, slot] : mbarriers_)

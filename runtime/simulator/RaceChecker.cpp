@@ -13,18 +13,18 @@ using enum AccessKind;
 
 constexpr Moment never{0, ~uint32_t{0}};
 
-bool isRead(AccessKind kind) { return kind == Read || kind == MatrixRead; }
-bool isCopy(AccessKind kind) { return kind == CopyWrite || kind == TensorWrite; }
+bool isRead(AccessKind kind) { return kind == Read || kind == MatrixRead || kind == TensorRead; }
+bool isCopy(AccessKind kind) { return kind == CopyWrite || kind == TensorWrite || kind == TensorRead; }
 
 /// TMA and wgmma go through the async proxy, which sees ordinary writes only after a fence.
 bool needsProxyFence(AccessKind earlier, AccessKind later) {
-  return (later == MatrixRead || later == TensorWrite) && !isRead(earlier) &&
+  return (later == MatrixRead || later == TensorWrite || later == TensorRead) && !isRead(earlier) &&
          earlier != TensorWrite;
 }
 
 const char *nameOf(AccessKind kind) {
   constexpr const char *names[] = {"read",           "wgmma read", "write",        "atomic",
-                                   "cp.async write", "TMA write",  "mbarrier.init"};
+                                   "cp.async write", "TMA write", "TMA read", "mbarrier.init"};
   return names[static_cast<int>(kind)];
 }
 
@@ -106,7 +106,9 @@ const RaceChecker::Record *RaceChecker::recordInCell(uint32_t cell, uint16_t byt
     if ((earlier.bytes & bytes) != 0) {
       bool replaced = false;
       if ((reads && isRead(earlier.kind)) || (access.kind == Atomic && earlier.kind == Atomic)) {
-        replaced = earlier.agent == access.moment.agent;
+        // A copy may still be reading after its warp's next read.
+        replaced = earlier.agent == access.moment.agent &&
+                   (!isCopy(earlier.kind) || history.seen.covers(endOf(earlier)));
       } else {
         const bool fenced = needsProxyFence(earlier.kind, access.kind);
         const bool ordered = (fenced ? history.fenced : history.seen).covers(endOf(earlier));

@@ -51,12 +51,13 @@ enum class AccessKind : uint8_t {
   Atomic,
   CopyWrite,
   TensorWrite,
+  TensorRead,
   Mbarrier
 };
 
 struct Access {
   AccessKind kind = AccessKind::Read;
-  /// For the two kinds of copy, `time` is the number that `beginCopy` gave.
+  /// For the kinds of copy, `time` is the number that `beginCopy` gave.
   Moment moment;
   uint32_t line = 0;
   /// A write of the bytes that are there already. Warps may race to store one value.

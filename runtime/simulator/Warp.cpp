@@ -39,7 +39,7 @@ void Warp::start() {
   agent_ = block_.agent(index_);
   history.seen.advance({agent_, 1});
   clusterArrivals = 0;
-  copies = {};
+  copies = bulkCopies = {};
   matrices = {};
   meeting = Meeting::None;
   carries = 0;

@@ -14,7 +14,7 @@ class Block;
 /// What memory and registers hold before they are written: a NaN in every float format.
 constexpr int poisonByte = 0xff;
 
-/// One thread's cp.async copies that are in flight, in batches that end together.
+/// One thread's cp.async or bulk copies that are in flight, in batches that end together.
 struct CopyQueue {
   struct Batch {
     uint32_t copy;
@@ -129,7 +129,7 @@ public:
   [[noreturn]] void reportAt(uint32_t line, int lane, const Conflict &conflict) const;
 
   History history;
-  Lanes<CopyQueue> copies;
+  Lanes<CopyQueue> copies, bulkCopies;
   MatrixQueue matrices;
   Meeting meeting = Meeting::None;
   /// The lanes whose carry flag is set.

@@ -1,4 +1,4 @@
-// cp.async and TMA loads. The bytes move at once; the race checker keeps everyone off them until
+// cp.async, and TMA's loads and additions. The bytes move at once; the race checker keeps everyone off them until
 // the copy is known to have ended.
 #include "runtime/simulator/Cluster.h"
 #include "runtime/simulator/TensorMap.h"
@@ -17,8 +17,7 @@ Access copyAccess(const Warp &warp, AccessKind kind, uint32_t copy) {
   return {kind, {warp.now().agent, copy}, warp.instruction().line};
 }
 
-uint32_t openBatch(Warp &warp, int lane) {
-  CopyQueue &queue = warp.copies[lane];
+uint32_t openBatch(Warp &warp, CopyQueue &queue) {
   if (!queue.lastBatchIsOpen)
     queue.batches.push_back({warp.block().races().beginCopy(), queue.committedGroups});
   queue.lastBatchIsOpen = true;
@@ -45,7 +44,7 @@ Action copyPiece(Decoder &decoder) {
       const uint32_t to = sharedAddress(warp, in[0], lane, Space::Shared);
       std::byte *data = block.shared(warp, lane, to, bytes, bytes);
       block.checkRaces(warp, lane, to, bytes,
-                       copyAccess(warp, AccessKind::CopyWrite, openBatch(warp, lane)),
+                       copyAccess(warp, AccessKind::CopyWrite, openBatch(warp, warp.copies[lane])),
                        warp.history);
       std::memset(data, 0, bytes);
       if (read != 0) {
@@ -56,16 +55,18 @@ Action copyPiece(Decoder &decoder) {
   };
 }
 
-void commitGroup(Warp &warp, const Instruction &, Mask mask) {
+using Queues = Lanes<CopyQueue> Warp::*;
+
+void commitGroup(Warp &warp, Queues queues, Mask mask) {
   forEachLane(mask, [&](int lane) {
-    ++warp.copies[lane].committedGroups;
-    warp.copies[lane].lastBatchIsOpen = false;
+    ++(warp.*queues)[lane].committedGroups;
+    (warp.*queues)[lane].lastBatchIsOpen = false;
   });
 }
 
-void waitForGroups(Warp &warp, Mask mask, uint32_t leftPending) {
+void waitForGroups(Warp &warp, Queues queues, Mask mask, uint32_t leftPending) {
   forEachLane(mask, [&](int lane) {
-    CopyQueue &queue = warp.copies[lane];
+    CopyQueue &queue = (warp.*queues)[lane];
     std::erase_if(queue.batches, [&](const CopyQueue::Batch &batch) {
       if (batch.group + leftPending >= queue.committedGroups)
         return false;
@@ -199,27 +200,63 @@ Action bulkCopy(Decoder &decoder) {
   };
 }
 
+Action bulkAdd(Decoder &decoder) {
+  for (const char *modifier : {"async", "bulk", "global", "shared::cta", "bulk_group", "add", "f32"})
+    decoder.require(modifier);
+  decoder.expectScalars(3);
+  return [](Warp &warp, const Instruction &in, Mask mask) {
+    Block &block = warp.block();
+    forEachLane(mask, [&](int lane) {
+      const uint32_t bytes = warp.row(in[2])[lane];
+      if (bytes % pieceBytes != 0)
+        warp.fault(lane, "a bulk copy of {} bytes: the size must be a multiple of 16", bytes);
+      const uint32_t from = sharedAddress(warp, in[1], lane, Space::Shared);
+      const std::byte *terms = block.shared(warp, lane, from, bytes, pieceBytes);
+      block.checkRaces(
+          warp, lane, from, bytes,
+          copyAccess(warp, AccessKind::TensorRead, openBatch(warp, warp.bulkCopies[lane])),
+          warp.history);
+      const uint64_t to = addressOf(warp, in[0], lane, Space::Global).value;
+      for (uint32_t piece = 0; piece < bytes; piece += pieceBytes) {
+        std::byte *data =
+            block.global(warp, lane, to + piece, pieceBytes, pieceBytes, AccessKind::Atomic);
+        std::array<float, pieceBytes / sizeof(float)> sums, added;
+        std::memcpy(sums.data(), data, pieceBytes);
+        std::memcpy(added.data(), terms + piece, pieceBytes);
+        std::ranges::transform(sums, added, sums.begin(), std::plus());
+        std::memcpy(data, sums.data(), pieceBytes);
+      }
+    });
+  };
+}
+
 } // namespace
 
 Action decodeCopy(Decoder &decoder) {
   if (decoder.opcode() != "cp")
     return {};
+  if (decoder.take("reduce"))
+    return bulkAdd(decoder);
   decoder.require("async");
-  if (decoder.take("bulk"))
+  const bool isBulk = decoder.take("bulk");
+  const Queues queues = isBulk ? &Warp::bulkCopies : &Warp::copies;
+  if (decoder.take("commit_group"))
+    return [queues](Warp &warp, const Instruction &, Mask mask) { commitGroup(warp, queues, mask); };
+  if (decoder.take("wait_group")) {
+    decoder.ignore({"read"});
+    return [queues, left = static_cast<uint32_t>(decoder.immediate(0))](
+               Warp &warp, const Instruction &, Mask mask) { waitForGroups(warp, queues, mask, left); };
+  }
+  if (isBulk)
     return bulkCopy(decoder);
   if (decoder.take("mbarrier"))
     return arriveAfterCopies(decoder);
-  if (decoder.take("commit_group"))
-    return commitGroup;
-  if (decoder.take("wait_all"))
-    return [](Warp &warp, const Instruction &in, Mask mask) {
-      commitGroup(warp, in, mask);
-      waitForGroups(warp, mask, 0);
-    };
-  if (!decoder.take("wait_group"))
+  if (!decoder.take("wait_all"))
     return copyPiece(decoder);
-  return [left = static_cast<uint32_t>(decoder.immediate(0))](
-             Warp &warp, const Instruction &, Mask mask) { waitForGroups(warp, mask, left); };
+  return [queues](Warp &warp, const Instruction &, Mask mask) {
+    commitGroup(warp, queues, mask);
+    waitForGroups(warp, queues, mask, 0);
+  };
 }
 
 } // namespace treadle::runtime::sim

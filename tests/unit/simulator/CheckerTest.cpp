@@ -164,6 +164,23 @@ TEST(Races, CpAsyncNeedsItsWaitAndABarrier) {
   EXPECT_TRUE(failsWith(edited(asyncCopy, "4, 0;", "4, 2;"), {"out-of-bounds global read of 2"}));
 }
 
+TEST(Races, ABulkAdditionNeedsAFenceBeforeItAndAWaitAfter) {
+  const std::string wait = "cp.async.bulk.wait_group.read 0;";
+  const std::string add =
+      "@%p0 cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%out], [%s], 128;";
+  const Snippet snippet{R"(
+    setp.eq.u32 %p0, %t, 0; mad.lo.u32 %r0, %t, 4, %s; st.global.u32 [%mine], 0x3f800000;
+    st.shared.u32 [%r0], 0x40000000; fence.proxy.async; bar.warp.sync -1;)" +
+                            add + add + "cp.async.bulk.commit_group;" + wait + "/**/",
+                        32, 32};
+  EXPECT_TRUE(gives(snippet, [](uint32_t) { return std::bit_cast<uint32_t>(5.0F); }));
+  EXPECT_TRUE(failsWith(edited(snippet, "fence.proxy.async;", ""), {"missing proxy fence"}));
+  EXPECT_TRUE(failsWith(edited(snippet, wait, ""), {"wait_group is missing"}));
+  EXPECT_TRUE(
+      failsWith(edited(snippet, wait, "ld.shared.u32 %r1, [%r0]; st.shared.u32 [%r0], 0;" + wait),
+                {"TMA read", "still in flight"}));
+}
+
 TEST(Races, CpAsyncCanEndOnAnMbarrier) {
   const std::string wait = waitFor("%s+1024", "0");
   Snippet snippet = edited(edited(asyncCopy, "bar.sync 0;", wait), "cp.async.wait_group 1;",
