@@ -156,9 +156,12 @@ Assembly runPtxas(const std::string &program, int newestMajor, const std::string
          program, version, howToInstall("nvidia-cuda-nvcc"));
   const MemoryFile input(ptx);
   const MemoryFile output;
-  std::string log =
-      runCommand({program, "-v", "-arch=" + architecture, input.path(), "-o", output.path()},
-                 {input.descriptor(), output.descriptor()});
+  std::vector<std::string> command{program,      "-v", "-arch=" + architecture,
+                                   input.path(), "-o", output.path()};
+  // A module's entries are then optimised side by side.
+  if (major >= 13)
+    command.emplace_back("--split-compile=4");
+  std::string log = runCommand(command, {input.descriptor(), output.descriptor()});
   std::string cubin = output.read();
   if (cubin.empty())
     fail(ErrorKind::Unsupported, "{} wrote no code:\n{}", program, log);
