@@ -13,14 +13,16 @@ using Range = UpperBound::Range;
 using Number = long double;
 
 constexpr Number infinity = std::numeric_limits<Number>::infinity();
-constexpr Range anything{-infinity, infinity};
-constexpr Range truthValue{0, 1};
+const Range anything{-infinity, infinity};
+const Range truthValue{0, 1};
 
-Range hull(Range a, Range b) { return {std::min(a.low, b.low), std::max(a.high, b.high)}; }
+Range hull(const Range &a, const Range &b) {
+  return {std::min(a.low, b.low), std::max(a.high, b.high)};
+}
 
 /// For a function that is monotonic in each argument. 0 * inf and inf / inf count as 0.
 template <typename Function>
-Range atCorners(Range a, Range b, Function function) {
+Range atCorners(const Range &a, const Range &b, Function function) {
   Range range{infinity, -infinity};
   for (const Number x : {a.low, a.high})
     for (const Number y : {b.low, b.high}) {
@@ -31,12 +33,12 @@ Range atCorners(Range a, Range b, Function function) {
 }
 
 /// Holds every quotient and every remainder of `a`.
-Range noFurtherFromZero(Range a) {
+Range noFurtherFromZero(const Range &a) {
   const Number most = std::max(-a.low, a.high);
   return {-most, most};
 }
 
-Range quotient(Range a, Range b, bool roundsUp) {
+Range quotient(const Range &a, Range b, bool roundsUp) {
   if (b.low < 1)
     return noFurtherFromZero(a);
   // A quotient by a number with no limit rounds up to 1, not to 0.
@@ -45,7 +47,7 @@ Range quotient(Range a, Range b, bool roundsUp) {
       a, b, [&](Number x, Number y) { return roundsUp ? std::ceil(x / y) : std::trunc(x / y); });
 }
 
-Range apply(Program::Op op, Range a, Range b, Range c) {
+Range apply(Program::Op op, const Range &a, const Range &b, const Range &c) {
   using enum Program::Op;
   switch (op) {
   case Add:
@@ -96,10 +98,11 @@ UpperBound::UpperBound(const Interface &interface, const Shapes &largest, int sm
 }
 
 std::optional<int64_t> UpperBound::of(const Formula &formula) {
-  const Number most = rangeOf(formula, 0).high;
-  if (most > std::numeric_limits<int64_t>::max())
+  const Range range = rangeOf(formula, 0);
+  unlimited_ = range.unlimitedBy;
+  if (range.high > std::numeric_limits<int64_t>::max())
     return std::nullopt;
-  return static_cast<int64_t>(most);
+  return static_cast<int64_t>(range.high);
 }
 
 Range UpperBound::rangeOf(const Formula &formula, int depth) {
@@ -111,8 +114,14 @@ Range UpperBound::rangeOf(const Formula &formula, int depth) {
   for (const Program::Part *part : {&program.steady_, &program.varying_}) {
     for (const Program::Step &load : part->loads)
       ranges[load.to] = rangeOfInput(load.source, depth);
-    for (const Program::Step &step : part->steps)
-      ranges[step.to] = apply(step.op, ranges[step.a], ranges[step.b], ranges[step.c]);
+    for (const Program::Step &step : part->steps) {
+      Range range = apply(step.op, ranges[step.a], ranges[step.b], ranges[step.c]);
+      if (std::isinf(range.high - range.low))
+        for (const Slot operand : {step.a, step.b, step.c})
+          range.unlimitedBy.insert(ranges[operand].unlimitedBy.begin(),
+                                   ranges[operand].unlimitedBy.end());
+      ranges[step.to] = range;
+    }
   }
   return ranges[result];
 }
@@ -137,10 +146,11 @@ Range UpperBound::rangeOfInput(size_t index, int depth) {
   if (const auto shape = largest_.find(parameter.name); shape != largest_.end())
     return {0, static_cast<Number>(shape->second.at(axis))};
   constexpr int deepestChainOfAxes = 4;
-  if (!parameter.shape.at(axis).empty() && depth < deepestChainOfAxes)
-    return {0, rangeOf(parameter.shape[axis], depth + 1).high};
-  unlimited_.insert(parameter.name);
-  return {0, infinity};
+  if (!parameter.shape.at(axis).empty() && depth < deepestChainOfAxes) {
+    const Range declared = rangeOf(parameter.shape[axis], depth + 1);
+    return {0, declared.high, declared.unlimitedBy};
+  }
+  return {0, infinity, {parameter.name}};
 }
 
 } // namespace treadle::runtime

@@ -25,6 +25,8 @@ public:
   struct Range {
     long double low;
     long double high;
+    /// If it has no end: the tensors whose shapes are the cause.
+    std::set<std::string> unlimitedBy{};
   };
 
 private:
