@@ -100,10 +100,12 @@ def test_a_models_scaling_with_everything_in_fp8(backend):
 
 
 def test_under_torch_compile(device):
+    slots = ints(SLOTS)
+
     def step(q, k, v, cache):
         keys, values = cache.unbind()
-        treadle.write_cache(v, k, keys, values, ints(SLOTS) - 1)
-        return treadle.rope_and_write_cache(q, k, v, ints(SLOTS), keys, values, ints(SLOTS))
+        treadle.write_cache(v, k, keys, values, slots - 1)
+        return treadle.rope_and_write_cache(q, k, v, slots, keys, values, slots)
 
     rows, (eager, compiled) = randn(3, 6, 2, 64), sevens(2, 2, 3, 16, 2, 64).unbind()
     compiled = compiled.clone()

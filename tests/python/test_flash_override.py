@@ -136,7 +136,7 @@ def test_both_passes_heads_first(active, dropout):
     tensors = [randn(2, 32, heads, 32).transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
     seed, identity = randn(2, 4, 32, 32), torch.eye(32).bfloat16().expand(2, 2, -1, -1)
     is_kept = attend(tensors[0].detach() * 0, identity, identity) != 0
-    assert is_kept.sum() == pytest.approx((1 - dropout) * 8 * 528, rel=0.05)
+    assert is_kept.sum().item() == pytest.approx((1 - dropout) * 8 * 528, rel=0.05)
 
     q, k, v = wide = [x.detach().double().requires_grad_() for x in tensors]
     scores = 0.2 * q @ k.repeat_interleave(2, 1).mT + torch.full((32, 32), -torch.inf).triu(1)
