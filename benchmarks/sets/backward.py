@@ -16,7 +16,10 @@ def _peer(name: str, problem: Problem) -> Contender:
 
 def _workload(make: Callable[[Setup], Problem], setup: Setup) -> Workload:
     gradients = Gradients(make(setup))
-    contenders: dict[str, Contender] = {"treadle": gradients.treadle}
+    contenders: dict[str, Contender] = {
+        "treadle": gradients.treadle,
+        "deterministic": partial(gradients.treadle, deterministic=True),
+    }
     for name in "cudnn", "fa2":
         contenders[name] = partial(gradients.through_autograd, partial(_peer, name))
     return Workload(contenders, flops=gradients.flops)

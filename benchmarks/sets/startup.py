@@ -11,10 +11,12 @@ from functools import cache, partial
 import torch
 
 from benchmarks.case import Cases, Options, Run, Setup, Workload
+from benchmarks.gradients import Gradients
 from benchmarks.problem import Problem
 from benchmarks.timing import synchronize
 from benchmarks.variants import STANDARD
 
+_BOTH = "-both-passes"
 Measured = dict[str, dict[str, float]]
 
 
@@ -28,6 +30,12 @@ def _first_calls(setup: Setup, options: Options) -> Measured:
         out = problem.treadle(options).call()
         microseconds = 1e6 * (time.perf_counter() - start)
         measured[name] = {"microseconds": microseconds, "error": problem.error(out)}
+        gradients = Gradients(problem)
+        gradients.d_out.isfinite()  # Made before the clock starts.
+        start = time.perf_counter()
+        found = gradients.treadle(options).call()
+        microseconds += 1e6 * (time.perf_counter() - start)
+        measured[name + _BOTH] = {"microseconds": microseconds, "error": gradients.error(found)}
     return measured
 
 
@@ -55,8 +63,9 @@ def _workload(state: str, name: str, setup: Setup) -> Workload:
 
 def cases() -> Cases:
     return {
-        f"{state}-{name}": partial(_workload, state, name)
+        f"{state}-{name}{passes}": partial(_workload, state, name + passes)
         for state in ("cold", "disk")
+        for passes in ("", _BOTH)
         for name in STANDARD
     }
 
