@@ -102,10 +102,6 @@ Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
     return variant;
 
   compileExternFunctions(pipeline.module(), spec, target, request.cudaDirectory);
-  constexpr int withVectorAtomics = 81;
-  pipeline.module().walk([&](tile::AddFragmentOp) {
-    target.ptxVersion = std::max(target.ptxVersion, withVectorAtomics);
-  });
   variant.plan = planOf(pipeline.module());
   // Verifying thousands of scalar ops after each pass is slow. LLVM's verifier sees the result.
   pipeline.run(

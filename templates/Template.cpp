@@ -3,6 +3,7 @@
 #include "templates/attention/decode/Decode.h"
 #include "templates/attention/hopper/HopperPrefill.h"
 #include "templates/attention/hopper_backward/HopperBackward.h"
+#include "templates/attention/hopper_wide/HopperWide.h"
 #include "templates/attention/portable/PortablePrefill.h"
 #include "templates/attention/portable_backward/PortableBackward.h"
 #include "templates/transform/RowTransform.h"
@@ -19,7 +20,7 @@ const TemplateOf<T> instanceOf{};
 
 llvm::ArrayRef<const Template *> allTemplates() {
   static const Template *const all[] = {
-      &instanceOf<HopperPrefill>,  &instanceOf<PortablePrefill>,  &instanceOf<Decode>,
+      &instanceOf<HopperPrefill>,  &instanceOf<HopperWide>, &instanceOf<PortablePrefill>,  &instanceOf<Decode>,
       &instanceOf<HopperBackward>, &instanceOf<PortableBackward>, &instanceOf<RowTransform>,
   };
   return all;

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 tools/setup.sh --dev
 status=0
 ctest --test-dir build --parallel "$(nproc)" --output-on-failure --no-tests=error || status=$?
-build/venv/bin/python -m pytest || status=$?
+build/venv/bin/python -m pytest --numprocesses 2 || status=$?
 for vllm in build/vllm/[0-9]*; do
   PYTHONPATH=$vllm build/vllm/venv/bin/python -m pytest tests/vllm || status=$?
 done

@@ -63,6 +63,24 @@ private:
         tensor.getElement(), tensor.getShape()[0], tensor.getShape()[1], tensor.getPageSize());
   }
 
+  /// With the channels of `q_rest`.
+  attn::HeadsAttr queries() {
+    const attn::HeadsAttr q = heads(required("q"));
+    if (queryRest_ == nullptr)
+      return q;
+    const attn::HeadsAttr rest = heads(*queryRest_);
+    if (rest.getStorage() != q.getStorage() || rest.getElement() != q.getElement() ||
+        rest.getCount() != q.getCount() || rest.getDim() < 1)
+      reject(queryRest_->name,
+             "'q_rest' must have the storage kind, dtype and heads of q, and some channels",
+             "it holds the last channels of each query");
+    if (q.getDim() % 64 != 0)
+      reject(queryRest_->name, "with 'q_rest', the head dim of q must be a multiple of 64",
+             "pass Q as one tensor");
+    return attn::HeadsAttr::get(graph_.context(), q.getStorage(), q.getElement(), q.getCount(),
+                                q.getDim() + rest.getDim(), q.getPageSize());
+  }
+
   attn::HeadsAttr sliceOfKeys(const ParameterSyntax &v, attn::HeadsAttr k) {
     if (v.element->place.text != "k" || !v.storage.empty() || v.fallback != nullptr)
       reject(v.name, "v can only be a plain slice of k", "write v: k[:512]");
@@ -88,13 +106,18 @@ private:
         kernel_.scope.declare(parameter.name, Heads{name[0]});
         continue;
       }
+      if (name == "q_rest" && !parameter.storage.empty()) {
+        queryRest_ = &parameter;
+        continue;
+      }
       if (llvm::is_contained(implicitArguments, name))
         reject(parameter.name,
                fmt::format("'{}' is an argument that attention declares itself", name),
                "remove it, or choose another name");
       if (!parameter.storage.empty())
-        reject(parameter.name, fmt::format("'{}' cannot be {}", name, parameter.storage),
-               "only q, k and v have a storage kind; write _ for a table's axis of any size");
+        reject(
+            parameter.name, fmt::format("'{}' cannot be {}", name, parameter.storage),
+            "only q, k, v and q_rest have a storage kind; write _ for a table's axis of any size");
       if (const attn::ParameterAttr attribute = kernel_.declare(parameter))
         declared.push_back(attribute);
     }
@@ -103,7 +126,7 @@ private:
 
   void createOp(mlir::OpBuilder &builder) {
     const mlir::ArrayAttr parameters = declareParameters();
-    const attn::HeadsAttr q = heads(required("q"));
+    const attn::HeadsAttr q = queries();
     const attn::HeadsAttr k = heads(required("k"));
     const bool valuesInKeys = required("v").sliceEnd != nullptr;
     const attn::HeadsAttr v = valuesInKeys ? sliceOfKeys(required("v"), k) : heads(required("v"));
@@ -112,7 +135,9 @@ private:
     op_ = attn::AttentionOp::create(builder, builder.getUnknownLoc(),
                                     llvm::StringRef(declaration_.name.text), q, k, v, outType(),
                                     valuesInKeys, parameters, mlir::ArrayAttr(), false,
-                                    mlir::ArrayAttr(), mlir::ArrayAttr());
+                                    mlir::ArrayAttr(), mlir::ArrayAttr(), mlir::IntegerAttr());
+    if (queryRest_ != nullptr)
+      op_.setQueryRest(heads(*queryRest_).getDim());
   }
 
   void addClause(const Statement &clause, WeightsBuilder &weights) {
@@ -121,6 +146,8 @@ private:
       return evaluator_.ir(expr, kernel_.scope, type, fmt::format("'{}'", word));
     };
     if (word == "query") {
+      if (queryRest_ != nullptr)
+        reject(clause.name, "with 'q_rest' there can be no 'query' clause", "pass Q as one tensor");
       const mlir::Value element = value(*clause.value, DType::F32);
       auto stored = element.getDefiningOp<attn::QueryElementOp>();
       if (!stored || stored.getChannel() != evaluator_.coordinate(attn::Coordinate::Channel).ir)
@@ -186,6 +213,7 @@ private:
   const Declaration &declaration_;
   KernelBuilder kernel_;
   attn::AttentionOp op_;
+  const ParameterSyntax *queryRest_ = nullptr;
   llvm::SmallVector<llvm::StringRef> resultNames_;
   llvm::SmallVector<mlir::Value> results_;
 };

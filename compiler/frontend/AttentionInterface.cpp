@@ -46,10 +46,11 @@ private:
 
   Formula tokens() const { return raggedQ_ ? "q.shape[0]" : "q.shape[0] * q.shape[1]"; }
 
-  void add(std::string name, attn::HeadsAttr heads, std::vector<Formula> leading) {
-    interface_.parameters.push_back(tensorParameter(std::move(name), heads.getElement(),
-                                                    std::move(leading),
-                                                    {heads.getCount(), heads.getDim()}));
+  void add(std::string name, attn::HeadsAttr heads, std::vector<Formula> leading,
+           std::optional<int64_t> dim = {}) {
+    interface_.parameters.push_back(
+        tensorParameter(std::move(name), heads.getElement(), std::move(leading),
+                        {heads.getCount(), dim.value_or(heads.getDim())}));
   }
 
   void addIndex(std::string name, std::vector<Formula> shape, bool optional = false) {
@@ -65,7 +66,7 @@ private:
   }
 
   void addHeads() {
-    add("q", q_, std::vector<Formula>(raggedQ_ ? 1 : 2));
+    add("q", q_, std::vector<Formula>(raggedQ_ ? 1 : 2), op_.storedQueryDim());
     if (k_.getStorage() == Storage::Dense)
       add("k", k_, {batch_, ""});
     else if (k_.getStorage() == Storage::Ragged)
@@ -74,6 +75,8 @@ private:
       add("k", k_, {"", k_.getPageSize() != 0 ? std::to_string(k_.getPageSize()) : ""});
     if (!op_.getValuesInKeys())
       add("v", op_.getV(), leadingAxesOf("k", k_));
+    if (const auto rest = op_.getQueryRest())
+      add("q_rest", q_, leadingAxesOf("q", q_), *rest);
   }
 
   void addValueRange(const std::string &tensor, std::string_view what, const Formula &most,
@@ -210,7 +213,10 @@ private:
   void addTraits() {
     interface_.traits.push_back(
         {trait::shapeClass, shapeClassOf(op_), {0, 1, 2}, {"long", "short", "decode"}});
-    interface_.traits.push_back(alignment(interface_, {"q", "k", "v", "out"}));
+    std::vector<std::string> heads{"q", "k", "v", "out"};
+    if (op_.getQueryRest())
+      heads.emplace_back("q_rest");
+    interface_.traits.push_back(alignment(interface_, heads));
     const attn::HeadsAttr v = op_.getV();
     if (v.getDim() * v.getElement().getIntOrFloatBitWidth() % 128 != 0) // V may be a slice of K.
       interface_.traits.back() = {trait::aligned, "0", {0}};

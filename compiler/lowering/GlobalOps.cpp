@@ -125,28 +125,53 @@ void lower(Lowering &l, AddOp op) {
     l.ptx(text, {address, value, owner && valid});
 }
 
-/// Calls `access` for each 16 bytes that a thread has of a fragment at `start`.
-void forEachQuad(Lowering &l, Value start, ThreadTile &tile,
-                 llvm::function_ref<void(Val address, std::array<Val *, 4>)> access) {
-  const Val own = l.scalar(start) + toI64(l.lane() * 16);
-  for (int at = 0; at < ThreadTile::perRow(tile.type); at += 2)
-    access(own + at / 2 * 16 * warpSize,
-           {&tile.at(0, at), &tile.at(0, at + 1), &tile.at(1, at), &tile.at(1, at + 1)});
+/// Calls `access` for each run of a thread's elements in a fragment at `start`. TMA adds whole
+/// fragments, and so Hopper's runs are 16 bytes. Elsewhere an addition takes one element.
+void forEachRun(Lowering &l, Val start, ThreadTile &tile,
+                llvm::function_ref<void(Val address, ArrayRef<Val *>)> access) {
+  const int run = l.target().isHopper ? 4 : 1;
+  const Val own = start + l.lane() * (4 * run);
+  const std::vector<Val *> order = tile.accumulatorOrder();
+  for (int first = 0; first < std::ssize(order); first += run)
+    access(own + 4 * warpSize * first, ArrayRef(order).slice(first, run));
+}
+
+void awaitStaging(Lowering &l) {
+  l.ptx("cp.async.bulk.wait_group.read 0;", {});
+  l.syncWarp();
 }
 
 void lower(Lowering &l, AddFragmentOp op) {
   ThreadTile value = l.tile(op.getValue());
-  forEachQuad(l, op.getAddress(), value, [&](Val address, std::array<Val *, 4> terms) {
-    l.ptx("red.global.add.v4.f32 [$0], {$1, $2, $3, $4};",
-          {address, *terms[0], *terms[1], *terms[2], *terms[3]});
+  if (!op.getStaging()) {
+    forEachRun(l, l.scalar(op.getAddress()), value, [&](Val address, ArrayRef<Val *> run) {
+      for (const auto [index, term] : llvm::enumerate(run))
+        l.ptx("red.global.add.f32 [$0], $1;", {address + static_cast<int>(4 * index), *term});
+    });
+    return;
+  }
+  const Val staging = l.scalar(op.getStaging());
+  awaitStaging(l);
+  forEachRun(l, staging, value, [&](Val address, ArrayRef<Val *> run) {
+    storeVector(l, "shared", address, l.boolean(true), 16, {*run[0], *run[1], *run[2], *run[3]});
   });
+  l.ptx("fence.proxy.async.shared::cta;", {});
+  l.syncWarp();
+  l.ptx(fmt::format("{{ .reg .pred leader; elect.sync _|leader, 0xffffffff; @leader "
+                    "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {}; "
+                    "cp.async.bulk.commit_group; }}",
+                    4 * warpSize * value.registers.size()),
+        {l.scalar(op.getAddress()), staging});
 }
+
+void lower(Lowering &l, AddWaitOp /*op*/) { awaitStaging(l); }
 
 void lower(Lowering &l, ReadFragmentOp op) {
   ThreadTile result(op.getType());
-  forEachQuad(l, op.getAddress(), result, [&](Val address, std::array<Val *, 4> places) {
-    const Registers sums = loadVector(l, "global", address, l.boolean(true), 16, l.f32Type());
-    for (const auto [place, sum] : llvm::zip_equal(places, sums))
+  forEachRun(l, l.scalar(op.getAddress()), result, [&](Val address, ArrayRef<Val *> run) {
+    const Registers sums = loadVector(l, "global", address, l.boolean(true),
+                                      static_cast<int>(4 * run.size()), l.f32Type());
+    for (const auto [place, sum] : llvm::zip_equal(run, sums))
       *place = sum;
   });
   l.bind(op, result.registers);
@@ -196,7 +221,7 @@ void lower(Lowering &l, CountOp op) {
 } // namespace
 
 bool lowerGlobalOp(Lowering &l, Operation &op) {
-  return dispatch<PrefetchOp, GatherOp, ScatterOp, AddOp, AddFragmentOp, ReadFragmentOp, CopyRowsOp,
+  return dispatch<PrefetchOp, GatherOp, ScatterOp, AddOp, AddFragmentOp, AddWaitOp, ReadFragmentOp, CopyRowsOp,
                   CopyCommitOp, CopyWaitOp, CountOp>(op, [&](auto typed) { lower(l, typed); });
 }
 

@@ -61,6 +61,7 @@ Plan planOf(ModuleOp module) {
     launch.blocks = kernel.getBlocks();
     launch.threads = static_cast<int>(kernel.getThreads());
     launch.clusterSize = static_cast<int>(kernel.getClusterSize());
+    launch.startsEarly = kernel.getStartsEarly();
     launch.sharedBytes = static_cast<int>(kernel.getSharedBytes());
     for (const auto &group : parametersOf(kernel))
       launch.arguments.push_back(argumentOf(group.front()));

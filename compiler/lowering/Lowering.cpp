@@ -15,6 +15,14 @@ Type ThreadTile::registerType(RegsType type) {
   return isPacked(type.getElement()) ? IntegerType::get(type.getContext(), 32) : type.getElement();
 }
 
+std::vector<Val *> ThreadTile::accumulatorOrder() {
+  std::vector<Val *> order;
+  order.reserve(registers.size());
+  for (int i = 0; i < std::ssize(registers); ++i)
+    order.push_back(&at(i / 2 % 2, i / 4 * 2 + i % 2));
+  return order;
+}
+
 Val Lowering::firstRow(RegsType type) {
   return type.getRows() == 1 ? i32(0) : threadId() % type.getThreads() / type.getLanes();
 }

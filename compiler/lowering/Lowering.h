@@ -28,6 +28,8 @@ struct ThreadTile {
   llvm::MutableArrayRef<Val> piece(int row, int piece) {
     return {&at(row, piece * perPiece(type)), static_cast<size_t>(perPiece(type))};
   }
+  /// The places of a warp's 16 rows of f32, in the order of wgmma's registers.
+  std::vector<Val *> accumulatorOrder();
 };
 
 class Lowering : public Emitter {

@@ -34,6 +34,19 @@ Registers operandA(ThreadTile &a, int row, int step) {
           a.at(row + 1, 2 * step + 1)};
 }
 
+/// `type` is that of the shared tile's transpose.
+Registers loadTransposed(Lowering &l, Value tile, RegsType type) {
+  const SwizzledAddresses addresses = matrixAddresses(l, tile, false);
+  ThreadTile result(type);
+  for (int word = 0; word < ThreadTile::perRow(type); word += 2)
+    for (int row = 0; row < type.rowsPerThread(); row += 2) {
+      const Registers words = loadMatrices(l, addresses, 8 * word, 16 * row, true);
+      for (int i = 0; i < 4; ++i)
+        result.at(row + i % 2, word + i / 2) = words[i];
+    }
+  return result.registers;
+}
+
 /// Reads mma.sync's B operands, 16 x 16 at a time: two registers for each of two products.
 class OperandB {
 public:
@@ -86,6 +99,7 @@ void lower(Lowering &l, MmaOp op) {
   const RegsType aType = type.withElement(element).withColumns(
       stepsOf(op) * stepDepth, narrow && op.getTransposeB() ? 4 : 2);
   ThreadTile a(aType, isa<RegsType>(op.getA().getType()) ? l.registers(op.getA())
+                      : op.getTransposeA()               ? loadTransposed(l, op.getA(), aType)
                                                          : loadShared(l, op.getA(), aType));
   const std::string text = fmt::format(
       "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32 {1}, {2}, {3}, {4};", ptxName(element),
@@ -112,15 +126,6 @@ void lower(Lowering &l, MmaOp op) {
     }
   }
   l.bind(op, sum.registers);
-}
-
-/// The places of a warp's 16 rows in the order of wgmma's registers.
-std::vector<Val *> accumulatorOrder(ThreadTile &tile) {
-  std::vector<Val *> order;
-  order.reserve(tile.registers.size());
-  for (int i = 0; i < std::ssize(tile.registers); ++i)
-    order.push_back(&tile.at(i / 2 % 2, i / 4 * 2 + i % 2));
-  return order;
 }
 
 /// A shared operand of wgmma. `depthIsColumns` is the ISA's "K-major".
@@ -192,7 +197,7 @@ void lower(Lowering &l, MmaAsyncOp op) {
   Registers pending;
   if (op.getAddend()) {
     ThreadTile addend = l.tile(op.getAddend());
-    for (const Val *element : accumulatorOrder(addend))
+    for (const Val *element : addend.accumulatorOrder())
       pending.push_back(*element);
     pending = l.ptxUpdate(text, pending, inputs);
   } else {
@@ -216,7 +221,7 @@ void lower(Lowering &l, MmaWaitOp op) {
   const Registers done =
       l.ptxUpdate(fmt::format("wgmma.wait_group.sync.aligned {};", startedLater),
                   ArrayRef(pending).take_front(count), ArrayRef(pending).drop_front(count));
-  for (auto [place, value] : llvm::zip_equal(accumulatorOrder(result), done))
+  for (auto [place, value] : llvm::zip_equal(result.accumulatorOrder(), done))
     *place = value;
   l.bind(op, result.registers);
 }

@@ -39,6 +39,8 @@ public:
     for (auto function : kernel->getBlock()->getOps<attn::FunctionOp>())
       if (const std::optional<StringRef> locals = function.getLocals())
         l_.ptx(locals->str(), {});
+    if (kernel.getStartsEarly())
+      l_.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", {});
     lowerBlock(*kernel.getBody());
     l_.endKernel();
   }

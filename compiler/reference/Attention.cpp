@@ -186,7 +186,9 @@ double Attention::valueOf(std::optional<ScalarProgram> &program, double ifAbsent
 }
 
 void Attention::loadQuery(const Indices &at) {
-  loadRow(q_, at, query_);
+  loadRow(q_, at, std::span(query_).first(op_.storedQueryDim()));
+  if (op_.getQueryRest())
+    loadRow(*find("q_rest"), at, std::span(query_).subspan(op_.storedQueryDim()));
   if (queryProgram_)
     apply(*queryProgram_, query_);
 }

@@ -77,6 +77,8 @@ public:
       setValue(name, text);
     if (attention && problem_.logits != Logits::Normal && !inputs_.isOutline())
       shapeLogits();
+    if (attention && attention.getQueryRest())
+      cutQueries(attention.storedQueryDim());
     if (attention && isBackward(spec_) && !inputs_.isOutline())
       runForward(spec_, inputs_, problem_.seed);
   }
@@ -259,6 +261,18 @@ private:
       pattern.shapeQueries(queriesOf(request), request);
     for (const LiveRun &run : live_)
       pattern.shapeKeys(run.in(inputs_.tensor("k")), run.position, requests_[run.request].kvLength);
+  }
+
+  /// Q has been made whole, and is now cut in two.
+  void cutQueries(int64_t dim) {
+    const Inputs before = inputs_;
+    const Tensor &whole = before.tensor("q");
+    const int axis = whole.rank - 1;
+    const int64_t all = whole.shape[axis], cut = std::min(dim, all);
+    for (const auto &[name, part] : {std::pair{"q", narrow(whole, axis, 0, cut)},
+                                     {"q_rest", narrow(whole, axis, cut, all - cut)}})
+      copyElements(part,
+                   allocate(name, {part.shape.begin(), part.shape.begin() + part.rank}, true));
   }
 
   void measureTransform() {

@@ -36,6 +36,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
     - `bounds` gives two i1 for a box of rows, heads and keys: whether `keep` may hold somewhere in
       it, and whether it surely holds everywhere. It is derived from `keep`.
 
+    With `queryRest`, that many of Q's last channels are an argument of their own, `q_rest`.
+
     With `valuesInKeys`, V is the first channels of K and is not an argument. `parameters` lists
     the scalars and tables. Without it, their uses are not checked.
 
@@ -54,7 +56,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
                        OptionalAttr<Attn_Parameters>:$parameters,
                        OptionalAttr<StrArrayAttr>:$gradients, UnitAttr:$withoutSoftmax,
                        OptionalAttr<StrArrayAttr>:$reductions,
-                       OptionalAttr<StrArrayAttr>:$resultNames);
+                       OptionalAttr<StrArrayAttr>:$resultNames, OptionalAttr<I32Attr>:$queryRest);
   let regions = (region MaxSizedRegion<1>:$query, MaxSizedRegion<1>:$key,
                         MaxSizedRegion<1>:$value, MaxSizedRegion<1>:$keys,
                         MaxSizedRegion<1>:$keep, SizedRegion<1>:$score,
@@ -75,6 +77,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
   }];
   let extraClassDeclaration = [{
     bool computesKeysOrValues() { return !getKey().empty() || !getValue().empty(); }
+    /// The channels of the argument `q`.
+    int64_t storedQueryDim() { return getQ().getDim() - getQueryRest().value_or(0); }
     bool listsKeys() { return !getKeys().empty(); }
     bool hasSoftmax() { return !getWithoutSoftmax(); }
     /// Whether a weight is anything but its softmax.

@@ -221,6 +221,8 @@ LogicalResult AttentionOp::verifyRegions() {
       !check("result", getRowResults(), reals(rowResultNames().size())) ||
       !check("d_weights", getDWeights(), reals(2)))
     return failure();
+  if (getQueryRest() && (!getQuery().empty() || storedQueryDim() <= 0))
+    return emitOpError("cannot have 'query', or no channels in 'q', if Q has two parts");
   if (getValuesInKeys() && computesKeysOrValues())
     return emitOpError("cannot have 'key' or 'value' if V is a slice of K");
   return success(check("query", getQuery(), f32) && check("key", getKey(), f32) &&

@@ -13,7 +13,8 @@ def Tile_AllocOp : Tile_CheckedOp<"alloc", [Pure]> {
 def Tile_ViewOp : Tile_CheckedOp<"view", [Pure]> {
   let summary = "Part of a shared tile, or of a later slot";
   let description = [{
-    `column` is the start of a panel. For a matrix product, `row` is a multiple of 8.
+    `column` is the start of a panel, or for a view of 32 bytes a multiple of its width. For a
+    matrix product, `row` is a multiple of 8.
   }];
   let arguments = (ins Tile_Shared:$source, I32:$slot, I32:$row, I32:$column);
   let results = (outs Tile_Shared:$result);
@@ -74,10 +75,19 @@ def Tile_AddOp : Tile_CheckedOp<"add"> {
 def Tile_AddFragmentOp : Tile_CheckedOp<"add_fragment"> {
   let summary = "Adds a warp's 16 rows of f32 to a run of global memory, atomically";
   let description = [{
-    The elements lie in the order of wgmma's registers, so that a thread adds 16 bytes at once.
-    Each 8 columns take 512 bytes. The address is aligned to 16 bytes. It needs Hopper and PTX 8.1.
+    The elements lie in the order of the registers, and each 8 columns take 512 bytes. The address
+    is aligned to 16 bytes.
+
+    With `staging`, which needs Hopper, they pass through as many bytes of shared memory from that
+    tile's start, and TMA adds them while the warp goes on. The tile is the warp's own until
+    `tile.add_wait`.
   }];
-  let arguments = (ins Tile_Regs:$value, I64:$address);
+  let arguments = (ins Tile_Regs:$value, I64:$address, Optional<Tile_Shared>:$staging);
+}
+
+def Tile_AddWaitOp : Tile_Op<"add_wait"> {
+  let summary = "Waits until TMA has read all that this warp's `tile.add_fragment` has staged";
+  let assemblyFormat = "attr-dict";
 }
 
 def Tile_ReadFragmentOp : Tile_CheckedOp<"read_fragment"> {

@@ -146,7 +146,6 @@ def Tile_MmaAsyncOp : Tile_ProductOp<"mma_async"> {
   let summary = "Starts a warpgroup's matrix product, `a * b + addend`";
   let description = [{
     A shared `a` has the warpgroup's 64 rows. Tiles in registers have each warp's 16.
-    Only here, and only a shared `a`, may take `transposeA`.
   }];
   let results = (outs Tile_Pending:$result);
 }

@@ -67,7 +67,7 @@ LogicalResult verifyProduct(Op op, RegsType result, int warps) {
 
   const bool transposed = op.getTransposeB();
   const int depth = transposed ? b.getColumns() : b.getRows();
-  if (op.getTransposeA() && (aRegs || warps == 1))
+  if (op.getTransposeA() && (aRegs || narrow))
     return op.emitOpError("cannot transpose this `a`");
   auto [rows, aDepth] = aRegs ? std::pair{aRegs.getRows() * warps, aRegs.getColumns()}
                               : std::pair{aShared.getRows(), aShared.getColumns()};

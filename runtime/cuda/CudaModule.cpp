@@ -116,7 +116,8 @@ public:
       cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
       cluster.value.clusterDim = {static_cast<unsigned>(launch.clusterSize), 1, 1};
     }
-    if (launch.startsEarly) {
+    constexpr int capturesEarlyStarts = 12030; // Earlier drivers cannot put one in a graph.
+    if (launch.startsEarly && driver.version >= capturesEarlyStarts) {
       CUlaunchAttribute &overlap = entry.attributes.emplace_back();
       overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       overlap.value.programmaticStreamSerializationAllowed = 1;

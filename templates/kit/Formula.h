@@ -27,6 +27,7 @@ public:
   friend Formula operator<=(const Formula &a, const Formula &b) { return infix(a, "<=", b); }
   friend Formula operator>(const Formula &a, const Formula &b) { return infix(a, ">", b); }
   friend Formula operator&&(const Formula &a, const Formula &b) { return infix(a, "&&", b); }
+  friend Formula operator||(const Formula &a, const Formula &b) { return infix(a, "||", b); }
   friend Formula operator!(const Formula &a) { return infix(a, "==", 0); }
   friend Formula min(const Formula &a, const Formula &b) { return call("min", a, b); }
   friend Formula max(const Formula &a, const Formula &b) { return call("max", a, b); }

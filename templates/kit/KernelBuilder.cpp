@@ -80,6 +80,17 @@ Val KernelBuilder::overLanes(Val value, Val (*combine)(Val, Val)) {
   return value;
 }
 
+Val KernelBuilder::runningSum(Val value) {
+  const Val own = lane();
+  Val ofGroup = value;
+  for (int size = 1; size < warpSize; size *= 2) {
+    const Val ofNeighbours = swap(ofGroup, size);
+    value = value + select((own & size) != 0, ofNeighbours, 0);
+    ofGroup = ofGroup + ofNeighbours;
+  }
+  return value;
+}
+
 void KernelBuilder::setRegisters(int count) { create<SetRegistersOp>(count); }
 
 RegsType KernelBuilder::regs(Type element, int rows, int columns, Layout layout) {
@@ -178,6 +189,11 @@ Val KernelBuilder::mma(Val a, Val b, Val addend, Here here) {
   return wrap(createAt<MmaOp>(here, addend.type(), a.value(), b.value(), addend.value(), false));
 }
 
+Val KernelBuilder::mmaOfTransposed(Val a, Val b, Here here) {
+  const RegsType type = regs(f32Type(), a.shared().getColumns(), b.shared().getColumns(), fragment);
+  return wrap(createAt<MmaOp>(here, type, a.value(), b.value(), Value(), false, true));
+}
+
 Val KernelBuilder::mmaAsyncTransposed(Val a, Val b, Here here) {
   const auto type = ir().getType<PendingType>(regs(f32Type(), 16, rowsOf(b), fragment));
   return wrap(createAt<MmaAsyncOp>(here, type, a.value(), b.value(), Value(), true));
@@ -268,9 +284,12 @@ void KernelBuilder::add(Val value, Val addresses, Val valid, Here here) {
                   broadcast(valid, value.regs()).value());
 }
 
-void KernelBuilder::addFragment(Val value, Val address, Here here) {
-  createAt<AddFragmentOp>(here, value.value(), operand(address));
+void KernelBuilder::addFragment(Val value, Val address, Val staging, Here here) {
+  createAt<AddFragmentOp>(here, value.value(), operand(address),
+                          staging.isAbsent() ? mlir::Value() : staging.value());
 }
+
+void KernelBuilder::addWait() { create<AddWaitOp>(); }
 
 Val KernelBuilder::readFragment(Val address, int columns, Here here) {
   return wrap(

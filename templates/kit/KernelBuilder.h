@@ -80,6 +80,8 @@ public:
   Val ballot(Val value);
   /// Combines a scalar over the lanes of the warp. Every lane gets the result.
   Val overLanes(Val value, Val (*combine)(Val, Val));
+  /// The sum of a scalar over this lane and those below it.
+  Val runningSum(Val value);
   void setRegisters(int count);
 
   tile::RegsType regs(mlir::Type element, int rows, int columns, Layout layout);
@@ -111,6 +113,7 @@ public:
   Val mmaAsyncTransposed(Val a, Val b, Here here = Here::current());
   Val mmaAsync(Val a, Val b, Val addend, Here here = Here::current());
   /// a^T * b, both in shared memory.
+  Val mmaOfTransposed(Val a, Val b, Here here = Here::current());
   Val mmaAsyncOfTransposed(Val a, Val b, Here here = Here::current());
   Val mmaWait(Val pending, Here here = Here::current());
 
@@ -129,7 +132,8 @@ public:
   Val gather(const GlobalRows &source, tile::RegsType type, Here here = Here::current());
   void scatter(Val value, const GlobalRows &target, Here here = Here::current());
   void add(Val value, Val addresses, Val valid, Here here = Here::current());
-  void addFragment(Val value, Val address, Here here = Here::current());
+  void addFragment(Val value, Val address, Val staging = {}, Here here = Here::current());
+  void addWait();
   Val readFragment(Val address, int columns, Here here = Here::current());
   void copyRows(const GlobalRows &source, Val target, Val readOnce = {},
                 Here here = Here::current());

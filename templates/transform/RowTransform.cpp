@@ -42,6 +42,7 @@ void emitRows(const TransformProblem &problem, const TransformSchedule &s, Plan 
     blocks = blocks * TensorArgument(leader.getName().strref()).shape(1);
   KernelBuilder b(plan, transform.getName().str() + "_transform", rowWarps * tile::warpSize,
                   s.blocksPerSm, blocks);
+  b.kernel().setStartsEarly(problem.target.isHopper);
   const TokenScope scope(b, transform, b.blockId() / blocksPerToken);
   const SharedAngles angles(scope, assignments);
   const int angleWarps = angles.empty() ? 0 : 1;

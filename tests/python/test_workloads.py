@@ -45,7 +45,10 @@ def test_after_preparing_no_call_compiles_or_outgrows_the_bound(place):
         needs.append(treadle.workspace_bytes(treadle.attention, *tensors, **options))
         workspace = torch.empty(bound, dtype=torch.uint8)
         assert treadle.attention(*tensors, **options, workspace=workspace).isfinite().all()
-    assert max(needs) == bound
+    assert 0 < max(needs) < bound
+    # The most is for a call that may have long requests, and splits them at fixed points.
+    options |= {"page_table": torch.zeros(2, 4096, dtype=torch.int32), "batch_invariant": True}
+    assert 0.9 * bound < treadle.workspace_bytes(treadle.attention, *tensors, **options) <= bound
 
 
 def test_every_field_describes_the_kernel_of_that_call():
@@ -113,7 +116,7 @@ def test_a_bound_that_grows_with_a_table(place):
         x = randn(1, 1, 2, 64).expand(batch, length, -1, -1)
         ids = ints([0]).expand(batch, length)
         assert 0 < treadle.workspace_bytes(kernel, x, x, x, ids) <= bound
-    assert bound <= max(64 * 100_000 // 4, kernel.workspace_bound({"ids": (1, 1)}))
+    assert bound <= 64 * 100_000 // 4 + kernel.workspace_bound({"ids": (1, 1)})
 
 
 def test_bad_questions_are_errors():

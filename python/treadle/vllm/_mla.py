@@ -13,7 +13,7 @@ from treadle.vllm._mla_metadata import Piece, TreadleMLAMetadata
 from treadle.vllm._serving import FP8_DTYPES, Need, check_engine, decline, example, need_of
 
 _DECODE = """
-attention mla_decode(q: ragged {dtype}[{heads}, {dim}], k: paged {cached}[1, {dim}], v: k[:{rank}],
+attention mla_decode({queries}, k: paged {cached}[1, {dim}], v: k[:{rank}],
                      scale: f32, step: f32[]) -> {dtype} {{
   keep   k.pos <= q.pos
   score  dot(q, k) * scale{stepped}
@@ -58,9 +58,15 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         self._dtype, self._fp8 = config.model_config.dtype, FP8_DTYPES.get(kv_cache_dtype)
 
         dtype = {torch.float16: "f16", torch.bfloat16: "bf16"}[self._dtype]
+        self._query_dims = {"q": head_size}
+        if kv_lora_rank % 64 == 0 and kv_lora_rank < head_size:
+            self._query_dims = {"q": kv_lora_rank, "q_rest": head_size - kv_lora_rank}
         self._decode_spec = _DECODE.format(
+            queries=", ".join(
+                f"{name}: ragged {dtype}[{num_heads}, {dim}]"
+                for name, dim in self._query_dims.items()
+            ),
             dtype=dtype,
-            heads=num_heads,
             dim=head_size,
             rank=kv_lora_rank,
             cached="e4m3" if self._fp8 else dtype,
@@ -121,11 +127,15 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
     ) -> tuple[Tensor, None]:
         decode = attn_metadata.decode
         assert decode is not None
+        if not isinstance(q, tuple):
+            parts = q.tensor_split([self._query_dims["q"]], -1)
+        else:
+            parts = q if "q_rest" in self._query_dims else (torch.cat(q, -1),)
         out = self._decode(
-            torch.cat(q, -1) if isinstance(q, tuple) else q,
-            kv_c_and_k_pe_cache.unsqueeze(2),
-            self.scale,
-            layer._k_scale.reshape(()),
+            **dict(zip(self._query_dims, parts, strict=False)),
+            k=kv_c_and_k_pe_cache.unsqueeze(2),
+            scale=self.scale,
+            step=layer._k_scale.reshape(()),
             q_starts=decode.query_start_loc,
             kv_lens=decode.seq_lens,
             page_table=decode.block_table,

@@ -16,7 +16,7 @@ constexpr int longTileSteps = 32;
 BlockRange blocksOf(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
                     int keys) {
   if (problem.listsKeys())
-    return {b.i32(0), ceilDiv(listLength(b, problem, request), keys)};
+    return {b.i32(0), ceilDiv(listLength(b, problem, bindingsOf(request)), keys)};
   // The line is the same for all heads, so a mask that depends on the KV head cannot shorten it.
   mlir::Region &bounds = problem.op.getBounds();
   const auto byKvHead = [](mlir::Value value) { return attn::variesBy(value, attn::ByKvHead); };
@@ -70,6 +70,7 @@ void Decode::emit(const Problem &problem, const Schedule &s, Plan &plan) {
   KernelBuilder b(plan, problem.op.getName().str() + "_decode",
                   s.teams * s.warps() * tile::warpSize, s.blocksPerSm,
                   select(hasWork, division.blocks(), 0));
+  b.kernel().setStartsEarly(problem.target.isHopper);
   const Team team(b, s.teams, teamSharedBytes(problem, s));
   const Val teamsShare = b.param32(division.teamsShare()) != 0;
   // Second teams come last, so that they are the first to be left idle.

@@ -12,7 +12,7 @@ int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &s) {
 } // namespace
 
 bool Decode::applies(const Problem &problem) {
-  return !problem.hasPrefill() || problem.q.isRagged();
+  return !problem.hasPrefill() || problem.leavesDecodes();
 }
 
 DecodeSchedule Decode::choose(const Problem &problem) {
@@ -78,10 +78,11 @@ Description Decode::describe(const Problem &problem, const Schedule &s) {
     description.notes.push_back(
         fmt::format("Each token visits its own list of keys, so it fills {} of a tile's {} rows.",
                     std::min(problem.groupSize(), s.rows), s.rows));
-  else if (problem.hasLongQueries && !problem.hasPrefill())
-    description.notes.push_back(fmt::format(
-        "Head dims above {} have no prefill template, so long queries take the decode template.",
-        Problem::widestPrefillHead));
+  if (problem.hasLongQueries && problem.isWide() && !problem.hasPrefill())
+    description.notes.push_back(
+        fmt::format("Long queries take the decode template. There is a quicker one for head dims "
+                    "above {}, but {}.",
+                    Problem::widestPrefillHead, problem.obstacleToWideTemplate()));
   return description;
 }
 

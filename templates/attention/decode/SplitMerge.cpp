@@ -7,8 +7,7 @@
 namespace treadle::templates {
 namespace {
 
-/// A warp holds one row.
-constexpr Layout rowLayout{tile::warpSize, tile::warpSize, 4};
+constexpr Layout rowLayout = PartRows::layout;
 constexpr double noTop = -std::numeric_limits<double>::infinity();
 constexpr int smallGroup = 3;
 
@@ -16,23 +15,12 @@ int columnsOf(const AttentionProblem &problem, const WarpTiling &schedule) {
   return roundUp(schedule.channelsPerWarp(problem) * schedule.valueWarps, rowLayout.columnStep());
 }
 
-/// A row in the workspace is its values, then its top, its sum and its terms, padded.
-int valueBytes(const AttentionProblem &problem) {
-  return 4 * roundUp(problem.v.dim, rowLayout.run);
-}
-int termOffset(const AttentionProblem &problem, size_t term) {
-  return valueBytes(problem) + 8 + 4 * static_cast<int>(term);
-}
-int rowBytes(const AttentionProblem &problem) {
-  return roundUp(termOffset(problem, problem.op.keyReductions().size()), 32);
-}
-
 } // namespace
 
 SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
                        const AttentionProblem &problem, const WarpTiling &schedule)
     : b_(b), team_(team), worker_(worker), problem_(problem), schedule_(schedule),
-      kinds_(problem.op.keyReductions()), columns_(columnsOf(problem, schedule)) {
+      kinds_(problem.op.keyReductions()), columns_(columnsOf(problem, schedule)), format_(b, problem) {
   const int rows = schedule.keyWarps * schedule.rows;
   for (int i = 0; i < team.count(); ++i) {
     b.reuseShared(0);
@@ -45,12 +33,12 @@ SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
   }
   const Formula workers = b.blocks() * team.count();
   parts_ =
-      b.param64(b.plan().workspace("parts", workers * (2 * schedule.rows) * rowBytes(problem)));
+      b.param64(b.plan().workspace("parts", workers * (2 * schedule.rows) * format_.bytes()));
   arrivals_ = b.param64(b.plan().counters("arrivals", workers * (4 * schedule.warps())));
   // The first arrival would otherwise wait for DRAM, and so would the read of a top and a sum,
   // which fill only part of a sector.
   const Val row = worker.index * (2 * schedule.rows) + team.thread();
-  b.prefetch(parts_ + row * rowBytes(problem) + valueBytes(problem),
+  b.prefetch(parts_ + row * format_.bytes() + format_.topOffset(),
              team.thread() < 2 * schedule.rows);
   b.prefetch(arrivals_ + worker.index * (4 * schedule.warps()), team.thread() == 0);
 }
@@ -79,31 +67,20 @@ Partial SplitMerge::mergeWarps(Val row, int teams) {
 /// goes on with.
 Val SplitMerge::rowAddress(Val worker, Val row, Val starter) {
   const Val place = 2 * worker + toI32(worker == starter);
-  return parts_ + (place * schedule_.rows + row) * rowBytes(problem_);
+  return parts_ + (place * schedule_.rows + row) * format_.bytes();
 }
 
 /// Each lane reads every top and sum, which is sooner done than passing them between lanes.
 Partial SplitMerge::mergeSmallGroup(Val row, const Splits &group, Val starter) {
-  const int bytes = valueBytes(problem_);
-  const tile::RegsType values = b_.regs(b_.f32Type(), 1, columns_, rowLayout);
   std::vector<Partial> parts;
-  for (int i = 0; i < smallGroup; ++i) {
-    const Val exists = i < group.count;
-    const Val address = rowAddress(group.worker(i), row, starter);
-    const auto word = [&](int offset) {
-      return b_.gather({address + offset, exists, 1}, values.withColumns(1, 1));
-    };
-    parts.push_back({b_.gather({address, exists, bytes / 4}, values),
-                     select(exists, word(bytes), noTop), word(bytes + 4)});
-    for (const auto [term, kind] : llvm::enumerate(kinds_))
-      parts.back().terms.push_back(
-          select(exists, word(termOffset(problem_, term)), identityOf(kind)));
-  }
+  parts.reserve(smallGroup);
+  for (int i = 0; i < smallGroup; ++i)
+    parts.push_back(format_.load(rowAddress(group.worker(i), row, starter), i < group.count, 1, columns_));
   return merge(parts, kinds_);
 }
 
 Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
-  const int bytes = valueBytes(problem_);
+  const int bytes = format_.topOffset();
   const tile::RegsType values = b_.regs(b_.f32Type(), 1, columns_, rowLayout);
   const tile::RegsType onePerLane =
       b_.regs(b_.f32Type(), tile::warpSize, 1, {tile::warpSize, 1, 1});
@@ -120,14 +97,14 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
   };
   const auto readOwn = [&](Val first) {
     ownTop = ownWord(first, bytes);
-    ownSum = ownWord(first, bytes + 4);
+    ownSum = ownWord(first, format_.sumOffset());
   };
   readOwn(b_.i32(0));
   b_.forRange(0, group.count, rowsPerRound(), {all.variables(), ownTop, ownSum}, [&](Val first) {
     const Val count = countFrom(first);
     const Val top = select(b_.lane() < count, ownTop, noTop);
     const Val second = rowAddress(group.worker(first + 1), row, starter);
-    const Val stride = toI64(group.stride * (2 * schedule_.rows * rowBytes(problem_)));
+    const Val stride = toI64(group.stride * (2 * schedule_.rows * format_.bytes()));
     std::vector<Val> rows;
     for (int i = 0; i < rowsPerRound(); ++i) {
       const Val address =
@@ -143,7 +120,7 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
     all.sum = fma(all.sum, earlier, b_.overLanes(ownSum * weight, tile::operator+));
     for (const auto [term, kind] : llvm::enumerate(kinds_)) {
       const Val own = select(b_.lane() < count,
-                             reweigh(kind, ownWord(first, termOffset(problem_, term)), weight),
+                             reweigh(kind, ownWord(first, format_.termOffset(term)), weight),
                              identityOf(kind));
       const Val ofRound = kind == attn::KeyReduction::Max ? b_.overLanes(own, tile::max)
                                                           : b_.overLanes(own, tile::operator+);
@@ -227,13 +204,7 @@ void SplitMerge::mergeLevels(const QueryTile &tile, Val rows, Splits splits, Val
     b_.when(
         splits.count == 1, [&] { writeResult(b_, problem_, tile, tile.rows(problem_, row), part); },
         [&] {
-          const Val address = rowAddress(splits.worker(index), row, splits.first);
-          const int bytes = valueBytes(problem_);
-          b_.scatter(part.values, {address, b_.boolean(true), bytes / 4});
-          b_.scatter(part.top, {address + bytes, b_.boolean(true), 1});
-          b_.scatter(part.sum, {address + bytes + 4, b_.boolean(true), 1});
-          for (const auto [term, value] : llvm::enumerate(part.terms))
-            b_.scatter(value, {address + termOffset(problem_, term), b_.boolean(true), 1});
+          format_.store(part, rowAddress(splits.worker(index), row, splits.first), b_.boolean(true));
         });
   };
   b_.doWhile({index, splits.count, splits.stride, group.variables()}, [&] {

@@ -1,6 +1,7 @@
 // Merges the parts of a decode tile: first the warps of a block, then the workers that split it.
 #pragma once
 
+#include "templates/attention/parts/PartRows.h"
 #include "templates/attention/parts/WarpAttention.h"
 
 namespace treadle::templates {
@@ -52,6 +53,7 @@ private:
   const WarpTiling &schedule_;
   llvm::SmallVector<attn::KeyReduction> kinds_;
   int columns_;
+  PartRows format_;
   /// In global memory: each worker's partial results, and its counts of finished splits.
   Val parts_, arrivals_;
   /// Shared tiles, with a row for each key warp and row: this team's, then the second team's.

@@ -1,12 +1,8 @@
-#include "templates/attention/hopper/Pipeline.h"
-#include "templates/attention/parts/Epilogue.h"
-#include "templates/attention/parts/LoadQuery.h"
+#include "templates/attention/hopper/HopperPrefill.h"
 #include "templates/attention/parts/Weights.h"
 
 namespace treadle::templates {
 namespace {
-
-constexpr int warpRows = 16;
 
 class Consumer {
 public:
@@ -55,9 +51,9 @@ private:
   }
 
   /// A tile's first step, beside the last product and the epilogue of the `finished` tile, if any.
-  void firstStep(const QueryTile &tile, const QueryTile *finished) {
+  void firstStep(const QueryTile &tile, const TileMessage *finished) {
     if (!problem_.copiesQuery())
-      computeQuery(tile);
+      p_.computeQuery(tile, tileCursor_, warp_, firstQueryBarrier_ + group_);
     const Scoring ofTile = scoringOf(rowsOf(tile));
     const Val pendingS = startQK();
     const Val pendingO = finished ? startPV() : Val();
@@ -89,7 +85,7 @@ private:
         [&] {
           firstStep(next.tile, nullptr);
           laterSteps(next.tile);
-          write(next.tile, weights_, finishPV(startPV()));
+          write(next, weights_, finishPV(startPV()));
           tileCursor_.advance();
           next = p_.queries[tileCursor_].wait();
         });
@@ -106,7 +102,7 @@ private:
         {earlier.variables(), next.variables(), tileCursor_.variables(), running()},
         [&] {
           next = p_.queries[tileCursor_].wait();
-          firstStep(next.tile, &earlier.tile);
+          firstStep(next.tile, &earlier);
           return next.exists();
         },
         [&] {
@@ -114,17 +110,6 @@ private:
           tileCursor_.advance();
           earlier = next;
         });
-  }
-
-  /// Each warp fills its own rows. A thread has few columns, so that what depends on the channel
-  /// alone, such as RoPE's frequency, is seldom computed.
-  void computeQuery(const QueryTile &tile) {
-    constexpr Layout layout{tile::warpSize, 16, 4};
-    constexpr int rows = 8;
-    loadQuery(b_, problem_, tile, {warp_ * warpRows, (warp_ + 1) * warpRows, rows, rows, layout},
-              p_.queries[tileCursor_].tile());
-    b_.fence();
-    b_.barrier(firstQueryBarrier_ + group_, tile::warpgroupSize);
   }
 
   Val startQK() {
@@ -162,9 +147,8 @@ private:
     cursor_.advance();
   }
 
-  void write(const QueryTile &tile, const Weights &weights, Val O) {
-    const QueryRows rows = rowsOf(tile);
-    writeResult(b_, problem_, tile, rows, weights.finish(O, Scoring(b_, problem_, rows)));
+  void write(const TileMessage &message, const Weights &weights, Val O) {
+    p_.write(message, warp_, weights.finish(O, Scoring(b_, problem_, rowsOf(message.tile))));
   }
 
   Scoring scoringOf(const QueryRows &rows) {

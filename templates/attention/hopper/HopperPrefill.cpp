@@ -1,8 +1,6 @@
 #include "templates/attention/hopper/HopperPrefill.h"
 
 #include "dialect/attn/Queries.h"
-#include "templates/attention/hopper/Pipeline.h"
-#include "templates/attention/parts/PrefillTiles.h"
 #include "templates/attention/parts/Scoring.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -76,15 +74,10 @@ std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule 
   return roles;
 }
 
-int sharedBytes(const AttentionProblem &problem, const HopperSchedule &s) {
-  return sharedBytesAfter(problem.op.getContext(), threadsOf(rolesOf(problem, s)),
-                          [&](KernelBuilder &b) { const Pipeline pipeline(b, problem, s); });
-}
-
 } // namespace
 
 bool HopperPrefill::applies(const Problem &problem) {
-  return problem.hasPrefill() && problem.target.isHopper && problem.copiesKeys();
+  return problem.hasPrefill() && !problem.isWide() && problem.target.isHopper && problem.copiesKeys();
 }
 
 HopperSchedule HopperPrefill::choose(const Problem &problem) {
@@ -101,6 +94,9 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   s.speculative = score.steps <= longScore && !score.readsTable && !score.callsFunction &&
                   problem.op.getDropout().empty() && problem.op.getWeights().empty() &&
                   (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
+  // It pays twice for each block that raises a maximum, which peaked logits often would.
+  if (s.speculative)
+    s.slack = mostSlack(problem);
   if (s.consumers() == 3) {
     s.stages = 4;
     // Three warpgroups leave no registers for a score, or a mask's bits, beside 128 keys.
@@ -110,7 +106,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   if (!problem.op.getWeights().empty())
     s.keys = std::min(s.keys, keysBesideWeights(problem, s));
   s.chooseOrder(problem);
-  const auto fits = [&] { return sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock; };
+  const auto fits = [&] { return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock; };
   if (!fits()) {
     s.queryBuffers = 1;
     s.overlapTiles = false;
@@ -132,11 +128,8 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
   rules.require(!s.speculative || problem.op.getWeights().empty(),
                 "hopeful must be 0 with weights of your own, key_sum or key_max");
   s.checkOrder(problem, s.rows, rules);
-  if (!s.checkTiling(rules))
+  if (!checkPipeline(problem, s, rules))
     return;
-  rules.requireSharedBytes(sharedBytes(problem, s), problem.target);
-  rules.require(!loadsByTma(problem) || s.keys / boxRows(problem, s) <= tile::warpSize,
-                "a step must take at most 32 pages");
   rules.require(consumerRegisters(problem, s) <= registersOfLast(rolesOf(problem, s)),
                 "the tiles do not fit in registers");
 }
@@ -150,31 +143,15 @@ Axes HopperPrefill::candidates(const Problem &problem, const Schedule &s) {
 }
 
 Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
-  Description description{s.rows / s.pack, s.keys};
-  if (!loadsByTma(problem))
-    description.notes.emplace_back(
-        "K and V are loaded row by row, because the page size is not a multiple of 8.");
-  return description;
+  return describePipeline(problem, s);
 }
 
 void HopperPrefill::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  const TableRanges tables(plan, problem.op, problem.mostPairs());
-  std::vector<Role> roles = rolesOf(problem, s);
-  KernelBuilder b(plan, problem.op.getName().str() + "_prefill", threadsOf(roles), 1,
-                  min(Formula::smsLess(s.freeSms), PrefillTiles::mostTiles(problem, s.rows, s)));
-  const Pipeline pipeline(b, problem, s);
-  b.syncBlock();
-
-  std::vector<std::function<void()>> producers{[&] { emitScheduler(pipeline, tables); },
-                                               [&] { emitLoader(pipeline, pipeline.k); },
-                                               [&] { emitLoader(pipeline, pipeline.v); }};
-  if (const auto &entries = pipeline.entries)
-    producers.emplace_back([&, &channel = *entries] { emitTableLoader(pipeline, channel); });
-  roles.front().body = [&](Val warp) { runOnePerWarp(b, warp, producers); };
-  if (problem.hasNarrowCache())
-    roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
-  roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp); };
-  runRoles(b, roles);
+  emitPipeline(problem, s, plan, rolesOf(problem, s), [&](const Pipeline &pipeline, std::vector<Role> &roles) {
+    if (problem.hasNarrowCache())
+      roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
+    roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp); };
+  });
 }
 
 } // namespace treadle::templates

@@ -1,25 +1,9 @@
 // Prefill by TMA and wgmma: a persistent kernel with specialised warps. Pipeline.h has its roles.
 #pragma once
 
-#include "templates/attention/parts/Tiling.h"
+#include "templates/attention/parts/pipeline/Pipeline.h"
 
 namespace treadle::templates {
-
-struct HopperSchedule : Tiling, TileOrder {
-  int queryBuffers = 2;
-  /// Warpgroups take turns at the tensor cores.
-  bool pingPong = true;
-  /// A tile's last product and its epilogue overlap the next tile's first step.
-  bool overlapTiles = true;
-  /// Weights are computed before their maximum, which is then seldom needed.
-  bool speculative = false;
-  /// A producer warp puts the entries of tables that are read by key in shared memory.
-  bool stageTables = false;
-  /// SMs that get no block, and so can run a transfer beside the kernel.
-  int freeSms = 0;
-
-  int consumers() const { return rows / 64; }
-};
 
 struct HopperPrefill {
   using Problem = AttentionProblem;
@@ -38,6 +22,7 @@ struct HopperPrefill {
       {"hopeful", &Schedule::speculative},
       {"stage_tables", &Schedule::stageTables},
       {"free_sms", &Schedule::freeSms},
+      {"split_blocks", &Schedule::splitBlocks},
   };
 
   static bool applies(const Problem &problem);
@@ -47,5 +32,9 @@ struct HopperPrefill {
   static Description describe(const Problem &problem, const Schedule &s);
   static void emit(const Problem &problem, const Schedule &s, Plan &plan);
 };
+
+void emitWideners(const Pipeline &pipeline, Val warp);
+/// One warpgroup's 64 rows of every tile.
+void emitConsumer(const Pipeline &pipeline, Val warp);
 
 } // namespace treadle::templates

@@ -1,5 +1,5 @@
 // wgmma multiplies operands of one width, so 8-bit K and V are widened in shared memory.
-#include "templates/attention/hopper/Pipeline.h"
+#include "templates/attention/hopper/HopperPrefill.h"
 
 namespace treadle::templates {
 namespace {

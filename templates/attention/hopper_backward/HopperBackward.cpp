@@ -66,10 +66,7 @@ HopperBackwardSchedule HopperBackward::choose(const Problem &problem) {
   // Five products are quicker than seven or eight, even with some spills.
   if (problem.fusedColumns() != 0) {
     Schedule fused = s;
-    fused.fuseDQ = true;
-    fused.dkColumns = problem.fusedColumns();
-    fused.dvColumns = 0;
-    const Sweep keys = fused.sweeps(problem).back();
+    const Sweep keys = fused.fuse(problem);
     if (nearlyFitsInRegisters(problem, keys, fused.tilingOf(keys)) &&
         fitsInSharedMemory(problem, fused))
       s = fused;

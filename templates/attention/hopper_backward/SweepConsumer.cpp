@@ -1,4 +1,5 @@
 #include "templates/attention/hopper_backward/SweepPipeline.h"
+#include "templates/attention/parts/backward/QueryPiece.h"
 #include "templates/attention/parts/backward/WarpGradients.h"
 
 namespace treadle::templates {
@@ -32,6 +33,8 @@ public:
           gradients.write();
           tileCursor_.advance();
         });
+    if (sweep_.addsToQueries)
+      b_.addWait();
   }
 
 private:
@@ -80,15 +83,18 @@ private:
     gradients.differentiate(step, b_.mmaWait(pendingDP));
     share(step.dS);
     startDV(); // With dropout or in a wide block, the weights come only now.
-    const Val pendingDQ = startDQ();
+    const QueryPiece piece(warp_, p_.tiling.columns);
+    const Val pendingDQ = startDQ(piece);
     const Val pendingDK = b_.mmaAsync(step.dS, B(0), gradients.ofDots);
     if (sweep_.sumsWeights)
       gradients.ofWeights = b_.mmaWait(pendingDV);
-    addToQueries(b_.mmaWait(pendingDQ), loaded.block.tokens(tile, p_.tiling.columns));
-    gradients.ofDots = b_.mmaWait(pendingDK);
-    slot.release(tile::warpgroupSize);
+    const Val dQ = b_.mmaWait(pendingDQ);
     const Val isLast = loaded.block.block.isLast();
     b_.when(isLast, [&] { p_.tiles[tileCursor_].release(tile::warpgroupSize); });
+    piece.add(b_, *pass_.querySums, loaded.block.tokens(tile, p_.tiling.columns), dQ,
+              b_.slot(p_.stagedDQ, warp_));
+    gradients.ofDots = b_.mmaWait(pendingDK);
+    slot.release(tile::warpgroupSize);
     cursor_.advance();
     return !isLast;
   }
@@ -102,25 +108,11 @@ private:
     b_.barrier(barrierOfDS(1 - group_), 2 * tile::warpgroupSize, true);
   }
 
-  /// The first query and the first channel of this warpgroup's piece of dQ.
-  std::pair<Val, Val> piece() {
-    const Val own = group_ * pieceOfDQ, zero = b_.i32(0);
-    return p_.tiling.columns > pieceOfDQ ? std::pair{own, zero} : std::pair{zero, own};
-  }
-
-  Val startDQ() {
-    const auto [query, channel] = piece();
+  Val startDQ(const QueryPiece &piece) {
     b_.barrier(barrierOfDS(group_), 2 * tile::warpgroupSize);
     return b_.mmaAsyncOfTransposed(
-        b_.viewColumns(b_.slot(p_.dS, cursor_.parity()), query, pieceOfDQ),
-        b_.viewColumns(held(0), channel, pieceOfDQ));
-  }
-
-  void addToQueries(Val dQ, const SweepTile &queries) {
-    const auto [query, channel] = piece();
-    const Val row = queries.first + query + warp_ % warpsPerGroup * QuerySums::groupRows;
-    const Val address = pass_.querySums->addressOf(b_, queries.request, queries.head, row, channel);
-    b_.when(row < queries.request.qLen, [&] { b_.addFragment(dQ, address); });
+        b_.viewColumns(b_.slot(p_.dS, cursor_.parity()), piece.groupQuery, pieceOfDQ),
+        b_.viewColumns(held(0), piece.channel, pieceOfDQ));
   }
 
   void clearSpoiltKeys(WarpGradients &gradients) {

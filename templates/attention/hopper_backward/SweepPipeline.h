@@ -50,8 +50,9 @@ struct SweepPipeline {
   SweepTiling tiling;
   SweepBuffers buffers;
   Val statistics;
-  /// If the sweep adds to dQ: two slots for dS^T, which both warpgroups write and read.
-  Val dS;
+  /// If the sweep adds to dQ: two slots for dS^T, which both warpgroups write and read; and a slot
+  /// for each warp's piece of dQ.
+  Val dS, stagedDQ;
   Channel<HeldTile> tiles;
   Channel<BlockOrder> orders;
   Channel<LoadedBlock> blocks;

@@ -45,6 +45,9 @@ SweepPipeline::SweepPipeline(KernelBuilder &b, const BackwardProblem &problem, c
                      : Val()),
       dS(sweep.addsToQueries ? b.alloc(problem.operandType, tiling.rows, tiling.columns, 2)
                              : Val()),
+      stagedDQ(sweep.addsToQueries ? b.alloc(b.f32Type(), QuerySums::groupRows, pieceOfDQ,
+                                             consumers() * warpsPerGroup)
+                                   : Val()),
       tiles(b, {.slots = tiling.buffers, .readers = consumers(), .trails = true},
             noTile(b, problem, sweep.side)),
       orders(b, {.slots = orderSlots, .readers = 1, .trails = true},

@@ -7,7 +7,7 @@
 namespace treadle::templates {
 
 void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
-                 const QueryRows &rows, const Partial &whole) {
+                 const QueryRows &rows, const Partial &whole, int firstChannel) {
   // Here `values` is only the factor on the weighted sum, which is applied once, below.
   Partial total{b.f32(1), whole.top, whole.sum};
   if (const Expression sink(b, problem.op.getSink()); !sink.empty()) {
@@ -29,12 +29,17 @@ void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryT
     const Layout layout{type.getThreads(), type.getLanes(), type.getRun()};
     Bindings bindings = ofRow;
     bindings.subject = result;
-    bindings.coordinates[attn::Coordinate::Channel] = b.columnIndices(0, type.getColumns(), layout);
+    bindings.coordinates[attn::Coordinate::Channel] = b.columnIndices(firstChannel, type.getColumns(), layout);
     output.reduceRows(type.getRows(), problem.v.dim, type.getColumns(), layout,
                       [&](Val) { return bindings; });
     result = b.broadcast(output.evaluate(bindings), type);
   }
-  b.scatter(b.convert(result, problem.out.element), tile.in(b, problem, problem.out, rows));
+  GlobalRows target = tile.in(b, problem, problem.out, rows);
+  target.addresses = target.addresses + firstChannel * problem.out.elementBytes();
+  target.width = std::min(target.width - firstChannel, type.getColumns());
+  b.scatter(b.convert(result, problem.out.element), target);
+  if (firstChannel != 0)
+    return;
 
   const auto rowsIn = [&](const std::string &name) {
     HeadsTensor tensor = problem.lse;
@@ -45,8 +50,8 @@ void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryT
   };
   if (problem.op.hasSoftmax())
     b.when(b.param32(problem.lse.argument.given()) != 0, [&] {
-      const GlobalRows target = rowsIn("lse");
-      b.scatter(fma(log2(total.sum), std::numbers::ln2, total.top), target);
+      const GlobalRows lse = rowsIn("lse");
+      b.scatter(fma(log2(total.sum), std::numbers::ln2, total.top), lse);
     });
   const Expression results(b, problem.op.getRowResults());
   for (const auto [index, name] : llvm::enumerate(problem.op.rowResultNames()))

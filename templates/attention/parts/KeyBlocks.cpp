@@ -1,5 +1,7 @@
 #include "templates/attention/parts/KeyBlocks.h"
 
+#include "templates/attention/parts/KeyList.h"
+
 namespace treadle::templates {
 namespace {
 
@@ -62,6 +64,17 @@ BlockRange visibleBlocks(KernelBuilder &b, const AttentionProblem &problem, cons
   return {range.first, max(range.first, range.end)};
 }
 
+BlockRange blocksToWalk(KernelBuilder &b, const AttentionProblem &problem, const Bindings &box,
+                        BlockSize size, Val tight) {
+  constexpr int blocksWorthBisecting = 4 * warpSize;
+  if (problem.listsKeys())
+    return {b.i32(0), ceilDiv(listLength(b, problem, box), size.tokens)};
+  BlockRange range = allBlocks(b, box, size);
+  b.when(range.end > blocksWorthBisecting || tight, {range.first, range.end},
+         [&] { range = visibleBlocks(b, problem, box, size); });
+  return range;
+}
+
 KeyBlockWalk::KeyBlockWalk(KernelBuilder &b, const AttentionProblem &problem, Bindings box,
                            BlockSize size, BlockRange range, const TableRanges &tables)
     : b_(b), box_(std::move(box)), bounds_(b, problem.op.getBounds()),
@@ -72,11 +85,7 @@ KeyBlockWalk::KeyBlockWalk(KernelBuilder &b, const AttentionProblem &problem, Bi
 
 KeyBlockWalk KeyBlockWalk::whole(KernelBuilder &b, const AttentionProblem &problem,
                                  const Bindings &box, BlockSize size, const TableRanges &tables) {
-  constexpr int blocksWorthBisecting = 4 * warpSize;
-  BlockRange range = allBlocks(b, box, size);
-  b.when(range.end > blocksWorthBisecting, {range.first, range.end},
-         [&] { range = visibleBlocks(b, problem, box, size); });
-  return {b, problem, box, size, range, tables};
+  return {b, problem, box, size, blocksToWalk(b, problem, box, size, b.boolean(false)), tables};
 }
 
 KeyBlock KeyBlockWalk::next(Bindings part) {

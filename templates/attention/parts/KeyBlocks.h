@@ -38,6 +38,11 @@ struct BlockSize {
 BlockRange visibleBlocks(KernelBuilder &b, const AttentionProblem &problem, const Bindings &box,
                          BlockSize size);
 
+/// The same, or all of the request's blocks if they are few and it need not be `tight`. With lists,
+/// the blocks of their entries.
+BlockRange blocksToWalk(KernelBuilder &b, const AttentionProblem &problem, const Bindings &box,
+                        BlockSize size, Val tight);
+
 /// Walks a range from its last block to its first, and skips the blocks that the box cannot see.
 /// The lanes of a warp judge 32 blocks at a time.
 class KeyBlockWalk {

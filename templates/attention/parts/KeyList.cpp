@@ -4,9 +4,9 @@
 
 namespace treadle::templates {
 
-Val listLength(KernelBuilder &b, const AttentionProblem &problem, const Request &request) {
+Val listLength(KernelBuilder &b, const AttentionProblem &problem, const Bindings &request) {
   const Expression list(b, problem.op.getKeys());
-  return clamp(list.evaluate(list.result(1), bindingsOf(request)), 0, b.i32(attn::maxListLength));
+  return clamp(list.evaluate(list.result(1), request), 0, b.i32(attn::maxListLength));
 }
 
 Val positionsOf(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
@@ -17,7 +17,7 @@ Val positionsOf(KernelBuilder &b, const AttentionProblem &problem, const QueryTi
   Bindings bindings = tile.rows(problem, b.i32(0)).bindings;
   list.hoist(bindings);
   bindings.coordinates[attn::Coordinate::Entry] = entries;
-  const Val length = listLength(b, problem, tile.request);
+  const Val length = listLength(b, problem, bindingsOf(tile.request));
   return b.map([&] {
     const Val position = list.evaluate(list.result(0), bindings);
     return select(inRange(entries, length) && inRange(position, tile.request.kvLen), position, -1);

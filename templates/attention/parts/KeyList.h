@@ -7,7 +7,7 @@
 namespace treadle::templates {
 
 /// The entries in each list of a request.
-Val listLength(KernelBuilder &b, const AttentionProblem &problem, const Request &request);
+Val listLength(KernelBuilder &b, const AttentionProblem &problem, const Bindings &request);
 
 /// The positions that `entries` of the tile's list name, and -1 for those that are skipped. With no
 /// lists, entries are positions already.

@@ -9,21 +9,24 @@ void loadQuery(KernelBuilder &b, const AttentionProblem &problem, const QueryTil
   const HeadsTensor &q = problem.q;
   const Layout layout = passes.layout;
   const int columns = roundUp(q.dim, layout.columnStep());
-  using Pass = llvm::function_ref<void(const QueryRows &, const GlobalRows &, Val target)>;
-  const auto forEachPass = [&](Pass pass) {
+  const auto forEachPass = [&](llvm::function_ref<void(const QueryRows &, Val target)> pass) {
     b.forRange(passes.first, passes.end, passes.stride, {}, [&](Val first) {
-      const QueryRows rows = tile.rows(problem, b.rowIndices(first, passes.rows, layout));
-      pass(rows, tile.in(b, problem, q, rows), b.viewRows(buffer, first, passes.rows));
+      pass(tile.rows(problem, b.rowIndices(first, passes.rows, layout)),
+           b.viewRows(buffer, first, passes.rows));
     });
   };
   if (problem.op.getQuery().empty()) {
-    forEachPass([&](const QueryRows &, const GlobalRows &source, Val target) {
-      if (problem.copiesQuery())
-        b.copyRows(source, target);
-      else
-        b.store(b.convert(b.gather(source, b.regs(q.element, passes.rows, columns, layout)),
-                          problem.operandType),
-                target);
+    forEachPass([&](const QueryRows &rows, Val all) {
+      for (const auto &[part, firstChannel] : problem.queryParts()) {
+        const GlobalRows source = tile.in(b, problem, part, rows);
+        const Val target = b.viewColumns(all, firstChannel, part.paddedDim());
+        const auto type =
+            b.regs(q.element, passes.rows, roundUp(part.dim, layout.columnStep()), layout);
+        if (problem.copiesQuery())
+          b.copyRows(source, target);
+        else
+          b.store(b.convert(b.gather(source, type), problem.operandType), target);
+      }
     });
     return;
   }
@@ -35,9 +38,9 @@ void loadQuery(KernelBuilder &b, const AttentionProblem &problem, const QueryTil
     // A function of the whole row evaluates its terms at other channels.
     if (problem.op.getQuery().getOps<attn::ReduceOp>().empty())
       query.hoist({{{attn::Coordinate::Channel, channels}}});
-    forEachPass([&](const QueryRows &rows, const GlobalRows &source, Val target) {
-      const Val elements =
-          applyRowClause(b, query, rows.bindings, source, q.element, channels, layout);
+    forEachPass([&](const QueryRows &rows, Val target) {
+      const Val elements = applyRowClause(b, query, rows.bindings, tile.in(b, problem, q, rows),
+                                          q.element, channels, layout);
       b.store(b.convert(elements, problem.operandType),
               b.viewColumns(target, first, layout.columnStep()));
     });

@@ -50,12 +50,48 @@ AttentionProblem::AttentionProblem(const Job &job)
   }
 }
 
+std::vector<std::pair<HeadsTensor, int>> AttentionProblem::queryParts() const {
+  HeadsTensor first = q, rest = q;
+  first.dim = static_cast<int>(op.storedQueryDim());
+  if (first.dim == q.dim)
+    return {{q, 0}};
+  rest.argument = TensorArgument("q_rest");
+  rest.dim -= first.dim;
+  return {{first, 0}, {rest, first.dim}};
+}
+
 Formula AttentionProblem::batch() const {
   const TensorArgument starts("q_starts"), lengths("q_lens");
   if (!q.isRagged())
     return q.outerCount();
   const Formula listed = select(lengths.given(), lengths.shape(0), starts.shape(0) - 1);
   return k.isIndexed() ? select(starts.given(), listed, 1) : listed;
+}
+
+std::string_view AttentionProblem::obstacleToWideTemplate() const {
+  if (!target.isHopper)
+    return "it needs Hopper";
+  if (!copiesKeys() || hasNarrowCache())
+    return "it needs K and V in aligned rows of 16 bits, with no clause";
+  if (v.dim <= 64)
+    return "it needs more than 64 channels of V";
+  if (!op.keyReductions().empty() || !op.getOutput().getOps<attn::ReduceOp>().empty())
+    return "it has no key_sum or key_max, and no function of the whole row in `output`";
+  if (listsKeys() && (!valuesInKeys() || groupSize() <= 16))
+    return "with lists of keys it needs V in K, and more than 16 query heads for each KV head";
+  return {};
+}
+
+bool AttentionProblem::hasPrefill() const {
+  if (!isWide())
+    return hasLongQueries && !listsKeys();
+  return obstacleToWideTemplate().empty() && !(hasOneTileOfQueries && groupSize() <= 16);
+}
+
+Formula AttentionProblem::mostKeys() const {
+  if (k.isIndexed())
+    return k.outerCount() * k.rowCount();
+  return k.isPaged() ? pagedCapacity() : k.rowCount();
 }
 
 Formula AttentionProblem::mostPairs() const {

@@ -66,6 +66,8 @@ struct AttentionProblem {
   /// The 16-bit type that the tensor cores multiply.
   mlir::Type operandType;
 
+  /// The arguments that hold Q, each with its first channel.
+  std::vector<std::pair<HeadsTensor, int>> queryParts() const;
   const HeadsTensor &tensorOf(Side side) const { return side == Side::Queries ? q : k; }
   int groupSize() const { return q.heads / k.heads; }
   bool valuesInKeys() const { return op.getValuesInKeys(); }
@@ -79,20 +81,26 @@ struct AttentionProblem {
   /// The keys that a row of the page table can hold.
   Formula pagedCapacity() const { return k.rowCount() * TensorArgument("page_table").shape(1); }
 
+  /// No request has more keys.
+  Formula mostKeys() const;
   /// No fewer than the call has pairs of a query head's token and a key, up to 2^56.
   Formula mostPairs() const;
 
-  /// Whether a prefill template has a launch. If Q is ragged, decode has one too, and takes the
-  /// requests whose queries fit one tile.
-  bool hasPrefill() const {
-    return hasLongQueries && !listsKeys() && std::max(q.dim, v.dim) <= widestPrefillHead;
-  }
+  bool isWide() const { return std::max(q.dim, v.dim) > widestPrefillHead; }
+  /// Why the template for wide heads cannot serve this spec, or nothing if it can.
+  std::string_view obstacleToWideTemplate() const;
+  /// Whether one of the prefill templates has a launch, of which that for wide heads is one.
+  bool hasPrefill() const;
+  /// Whether decode has a launch beside it, for the requests whose queries fit one of its tiles.
+  bool leavesDecodes() const { return q.isRagged() && !(isWide() && groupSize() > 16); }
   int tokensInOneTile() const { return listsKeys() ? 1 : std::max(1, 16 / groupSize()); }
   /// Whether a row's bits must not depend on the other rows of its call. One template then does all
-  /// requests, and splits none.
+  /// requests, and splits their keys only at fixed points.
   static Formula isBatchInvariant() { return Formula::scalar("batch_invariant"); }
   /// Beside a prefill launch, decode takes the requests with at most this many queries.
-  Formula mostDecodeTokens() const { return select(isBatchInvariant(), 0, tokensInOneTile()); }
+  Formula mostDecodeTokens() const {
+    return leavesDecodes() ? select(isBatchInvariant(), 0, tokensInOneTile()) : 0;
+  }
   /// The slow paths that every template shares, a sentence each.
   std::vector<std::string> notes() const;
   /// Whether TMA can load K and V.

@@ -23,10 +23,14 @@ struct QueryTile {
   /// Of the tile's first row among the first token's. Not 0 only if `pack` does not divide a tile.
   Val firstSlot;
   int pack;
+  /// If not 0, the rows past this many tokens are left idle.
+  int mostTokens = 0;
 
   /// The first token that is not the tile's to work on.
   Val endToken(const AttentionProblem &problem) const {
-    return problem.listsKeys() ? firstToken + 1 : request.qLen;
+    if (problem.listsKeys())
+      return firstToken + 1;
+    return mostTokens == 0 ? request.qLen : min(firstToken + mostTokens, request.qLen);
   }
   Val kvHead(const AttentionProblem &problem) const { return firstHead / problem.groupSize(); }
   /// `indices` count from the tile's first row.

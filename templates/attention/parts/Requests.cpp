@@ -34,18 +34,6 @@ std::pair<Val, Val> extentIn(KernelBuilder &b, const AttentionProblem &problem,
   return {b.i32(0), select(lengths.given(), clamp(lengths.read(index), 0, rows), rows)};
 }
 
-/// The sum of `value` over this lane and those below it.
-Val runningSum(KernelBuilder &b, Val value) {
-  const Val lane = b.lane();
-  Val ofGroup = value;
-  for (int size = 1; size < warpSize; size *= 2) {
-    const Val ofNeighbours = b.swap(ofGroup, size);
-    value = value + select((lane & size) != 0, ofNeighbours, 0);
-    ofGroup = ofGroup + ofNeighbours;
-  }
-  return value;
-}
-
 /// The lanes whose `ends`, which rise from lane to lane, are at most `position`.
 Val lanesUpTo(KernelBuilder &b, Val ends, Val position) {
   return warpSize - leadingZeros(b.ballot(ends <= position));
@@ -85,7 +73,7 @@ WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure me
              [&](Val next) { amount = amount + measureAt(b.lane() * run_ + next).amount; });
   runEnd_ = total_ = b.shuffle(amount, 0);
   b.when(b.param32(problem.batch()) > 1, {runEnd_, total_}, [&] {
-    runEnd_ = runningSum(b, amount);
+    runEnd_ = b.runningSum(amount);
     total_ = b.shuffle(runEnd_, warpSize - 1);
   });
   // With longer runs no request is at hand yet.
@@ -117,7 +105,7 @@ WorkLine::Place WorkLine::find(Val position) {
         const Work work = measureAt(firstRequest_ + b_.lane());
         details_ = work.details;
         const Val before = b_.shuffle(end_, warpSize - 1);
-        end_ = before + runningSum(b_, work.amount);
+        end_ = before + b_.runningSum(work.amount);
       });
   const Val lane = lanesUpTo(b_, end_, position);
   std::vector<Val> found = details_;

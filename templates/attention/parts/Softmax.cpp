@@ -1,5 +1,6 @@
 #include "templates/attention/parts/Softmax.h"
 
+#include "dialect/attn/Precision.h"
 #include "templates/attention/parts/KeyTerms.h"
 
 #include <cmath>
@@ -8,6 +9,14 @@
 namespace treadle::templates {
 
 using tile::Reduction;
+
+Val logitOf(KernelBuilder &b, Val score, Val scale) {
+  return b.elementwise({score, scale}, [&](mlir::ValueRange factors) -> mlir::Value {
+    auto product = mlir::arith::MulFOp::create(b.ir(), b.loc(), factors[0], factors[1]);
+    product->setAttr(attn::exactAttribute, b.ir().getUnitAttr());
+    return product;
+  });
+}
 
 Val weightOf(Val logit, Val top) {
   return select(logit == top, 1, exp2((logit - top) * std::numbers::log2e));
@@ -101,7 +110,7 @@ Val Softmax::rescale(Val O) const {
 }
 
 Partial Softmax::finish(Val O, const Scoring &scoring) const {
-  return {O, m_ * scoring.scale(), b_->reduce(Reduction::Sum, l_)};
+  return {O, logitOf(*b_, m_, scoring.scale()), b_->reduce(Reduction::Sum, l_)};
 }
 
 } // namespace treadle::templates

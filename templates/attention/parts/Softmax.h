@@ -14,6 +14,9 @@ struct Partial {
   Variables variables() { return {values, top, sum, terms}; }
 };
 
+/// Their product. It is never fused with a sum, so that every kernel rounds it alike.
+Val logitOf(KernelBuilder &b, Val score, Val scale);
+
 /// exp(logit - top), which is 1 if both are -inf.
 Val weightOf(Val logit, Val top);
 

@@ -47,7 +47,7 @@ TileLine::Place TileLine::placeOf(Val number) {
   } else {
     const HeadsTensor &other = problem_.tensorOf(opposite(shape_.side));
     const Formula batch = problem_.batch();
-    const Formula tokens = other.isPaged()    ? problem_.pagedCapacity()
+    const Formula tokens = other.hasPages()   ? problem_.mostKeys()
                            : other.isRagged() ? other.rowCount() / batch
                                               : other.rowCount();
     const Formula kvHeads = batch * problem_.k.heads;
@@ -57,8 +57,16 @@ TileLine::Place TileLine::placeOf(Val number) {
     sectionColumns = b_.param32(ceilDiv(kvHeads, sections) * packsPerKvHead);
   }
 
-  const Val firstColumn = number / (sectionColumns * height) * sectionColumns;
-  const Val width = min(sectionColumns, columns - firstColumn);
+  Val firstColumn = number / (sectionColumns * height) * sectionColumns;
+  Val width = min(sectionColumns, columns - firstColumn);
+  // A tile of keys meets a whole group of heads, so a section has few tiles. The last needs enough
+  // to keep the other SMs busy during its longest.
+  if (shape_.side == Side::Keys && shape_.cacheMegabytes != 0) {
+    const Val last = max(columns - ceilDiv(b_.param32(2 * Formula::sms()), height), 0) /
+                     sectionColumns * sectionColumns;
+    width = select(firstColumn < last, width, columns - last);
+    firstColumn = min(firstColumn, last);
+  }
   const Val offset = number - firstColumn * height;
   const Val rank = offset / width;
   const Val column = firstColumn + offset - rank * width;

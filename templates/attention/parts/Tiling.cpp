@@ -4,11 +4,11 @@
 
 namespace treadle::templates {
 
-bool Tiling::checkTiling(Rules &rules) const {
+bool Tiling::checkTiling(Rules &rules, int mostSlack) const {
   rules.require(keys >= 16 && keys <= 256 && keys % 16 == 0,
                 "keys must be a multiple of 16, up to 256");
   rules.require(stages >= 2 && stages <= 8, "stages must be from 2 to 8");
-  return rules.require(slack <= 8, "slack must be at most 8");
+  return rules.require(slack <= mostSlack, "slack must be at most " + std::to_string(mostSlack));
 }
 
 void TileOrder::chooseOrder(const AttentionProblem &problem) {

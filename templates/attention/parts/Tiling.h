@@ -5,6 +5,9 @@
 
 namespace treadle::templates {
 
+/// It leaves f16 room for the weights.
+inline constexpr int usualSlack = 8;
+
 /// What every template has.
 struct Tiling {
   /// Rows of Q, each a token and a head, and keys in one step.
@@ -13,9 +16,9 @@ struct Tiling {
   /// Blocks of K and of V in shared memory.
   int stages = 2;
   /// Weights may reach 2^slack before a row's running maximum is raised and its sums are rescaled.
-  int slack = 8;
+  int slack = usualSlack;
 
-  bool checkTiling(Rules &rules) const;
+  bool checkTiling(Rules &rules, int mostSlack = usualSlack) const;
 };
 
 /// The order in which prefill tiles are taken.

@@ -16,6 +16,8 @@ public:
   /// For a spec with no `weights` region, this is all there is.
   Softmax &plain() { return softmax_.value(); }
   Val rescale(Val O) const { return softmax_ ? softmax_->rescale(O) : O; }
+  /// What it multiplies by. Only with a softmax.
+  Val factor() const { return softmax_.value().factor(); }
   Partial finish(Val O, const Scoring &scoring) const;
   Variables variables() {
     return {softmax_ ? softmax_->variables() : Variables(), terms_.variables()};

@@ -1,4 +1,5 @@
 #include "templates/attention/portable_backward/PortableBackward.h"
+#include "templates/attention/parts/backward/QueryPiece.h"
 #include "templates/attention/parts/backward/WarpGradients.h"
 
 namespace treadle::templates {
@@ -8,9 +9,15 @@ using tile::warpSize;
 
 int threadsOf(const SweepTiling &tiling) { return tiling.rows / WarpGradients::rows * warpSize; }
 
+Val allocateDS(KernelBuilder &b, const BackwardProblem &problem, const Sweep &sweep,
+               const SweepTiling &tiling) {
+  return sweep.addsToQueries ? b.alloc(problem.operandType, tiling.rows, tiling.columns) : Val();
+}
+
 int sharedBytes(const BackwardProblem &problem, const Sweep &sweep, const SweepTiling &tiling) {
   return sharedBytesAfter(problem.op.getContext(), threadsOf(tiling), [&](KernelBuilder &b) {
     const SweepBuffers buffers(b, problem, sweep, tiling);
+    allocateDS(b, problem, sweep, tiling);
   });
 }
 
@@ -18,13 +25,20 @@ class BlockSweep {
 public:
   BlockSweep(KernelBuilder &b, const Backward &pass, const Sweep &sweep, const SweepTiling &tiling)
       : b_(b), pass_(pass), sweep_(sweep), tiling_(tiling),
-        buffers_(b, pass.problem, sweep, tiling), warp_(b.warp()) {}
+        buffers_(b, pass.problem, sweep, tiling), dS_(allocateDS(b, pass.problem, sweep, tiling)),
+        warp_(b.warp()) {}
 
   /// Each round starts to load one block, and works on the one before.
   void run(const SweepTile &tile) {
     copy(tile, buffers_.held, b_.i32(0));
     SweepWalk walk(b_, pass_, tile, tiling_);
     WarpGradients gradients(b_, pass_, sweep_, tile, warp_ * WarpGradients::rows);
+    if (sweep_.addsToQueries) {
+      b_.copyCommit();
+      b_.copyWait(0);
+      b_.syncBlock();
+      gradients.clearSpoiltKeys(ownRows(buffers_.held[0]), tiling_.rows, [] {});
+    }
     SweepBlock current{{b_.i32(-1)}, walk.head()};
     Val slot = b_.i32(0);
     b_.doWhile({walk.variables(), gradients.variables(), current.variables(), slot}, [&] {
@@ -70,9 +84,7 @@ private:
     const auto B =
         llvm::map_to_vector(buffers_.streamed, [&](Val buffer) { return b_.slot(buffer, slot); });
     const auto product = [&](int index) {
-      return b_.mmaTransposed(
-          b_.viewRows(buffers_.held[index], warp_ * WarpGradients::rows, WarpGradients::rows),
-          B[index]);
+      return b_.mmaTransposed(ownRows(buffers_.held[index]), B[index]);
     };
     const auto spread = [&](Val row) {
       return [this, row] { return b_.spread(row, tiling_.columns, fragment); };
@@ -93,6 +105,21 @@ private:
       gradients.ofWeights = b_.mma(step.weights, B[1], gradients.ofWeights);
     if (sweep_.sumsDots)
       gradients.ofDots = b_.mma(step.dS, B[0], gradients.ofDots);
+    if (sweep_.addsToQueries)
+      addToQueries(step.dS, block.tokens(tile, tiling_.columns));
+  }
+
+  void addToQueries(Val dS, const SweepTile &queries) {
+    b_.store(dS, ownRows(dS_));
+    const QueryPiece piece(warp_, tiling_.columns);
+    b_.syncBlock();
+    piece.add(b_, *pass_.querySums, queries,
+              b_.mmaOfTransposed(b_.viewColumns(dS_, piece.query, QuerySums::groupRows),
+                                 b_.viewColumns(buffers_.held[0], piece.channel, pieceOfDQ)));
+  }
+
+  Val ownRows(Val tile) {
+    return b_.viewRows(tile, warp_ * WarpGradients::rows, WarpGradients::rows);
   }
 
   KernelBuilder &b_;
@@ -100,7 +127,7 @@ private:
   const Sweep &sweep_;
   SweepTiling tiling_;
   SweepBuffers buffers_;
-  Val warp_;
+  Val dS_, warp_;
 };
 
 } // namespace
@@ -108,14 +135,19 @@ private:
 BackwardSchedule PortableBackward::choose(const Problem &problem) {
   BackwardSchedule s;
   s.dqRows = s.dkRows = 64;
-  s.chooseColumns(problem, 64, [&](const Sweep &sweep, const SweepTiling &tiling) {
+  const auto fits = [&](const Sweep &sweep, const SweepTiling &tiling) {
     // Unlike wgmma, mma.sync takes both operands from registers.
     constexpr int operands = 24;
     return registersOf(problem, sweep, tiling.columns) + operands <=
                registersPerThread(threadsOf(tiling)) &&
            sharedBytes(problem, sweep, tiling) <= problem.target.sharedBytesPerBlock;
-  });
-  return s;
+  };
+  s.chooseColumns(problem, 64, fits);
+  if (problem.fusedColumns() == 0)
+    return s;
+  BackwardSchedule fused = s;
+  const Sweep keys = fused.fuse(problem);
+  return fits(keys, fused.tilingOf(keys)) ? fused : s;
 }
 
 void PortableBackward::check(const Problem &problem, const Schedule &s, Rules &rules) {
@@ -140,13 +172,16 @@ void PortableBackward::emit(const Problem &problem, const Schedule &s, Plan &pla
   const Backward pass(problem, s, plan);
   pass.emit([&](const Sweep &sweep) {
     const SweepTiling tiling = s.tilingOf(sweep);
+    const Formula blocks = SweepTiles::blocksFor(problem, sweep.side, tiling.rows);
     KernelBuilder b(plan, pass.launchName(sweep.name), threadsOf(tiling), 1,
-                    SweepTiles::blocksFor(problem, sweep.side, tiling.rows));
+                    sweep.isRare ? min(blocks, 2 * Formula::sms()) : blocks);
     BlockSweep block(b, pass, sweep, tiling);
     SweepTiles tiles(b, problem, sweep.side, tiling.rows, s.cacheMegabytes);
     const auto work = [&](Val number) { block.run(tiles.at(number)); };
-    if (problem.tensorOf(sweep.side).isRagged())
-      b.forRange(b.blockId(), tiles.count(), b.blockCount(), tiles.variables(), work);
+    const Val count =
+        sweep.isRare ? select(pass.querySums->hasHugeLse(b), tiles.count(), 0) : tiles.count();
+    if (sweep.isRare || problem.tensorOf(sweep.side).isRagged())
+      b.forRange(b.blockId(), count, b.blockCount(), tiles.variables(), work);
     else
       work(b.blockId());
   });

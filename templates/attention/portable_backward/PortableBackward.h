@@ -13,6 +13,7 @@ struct PortableBackward {
       {"dq.rows", &Schedule::dqRows},       {"dq.columns", &Schedule::dqColumns},
       {"dk.rows", &Schedule::dkRows},       {"dk.columns", &Schedule::dkColumns},
       {"dv.columns", &Schedule::dvColumns}, {"cache_mb", &Schedule::cacheMegabytes},
+      {"fuse_dq", &Schedule::fuseDQ},
   };
 
   static bool applies(const Problem &problem) { return !problem.target.isHopper; }

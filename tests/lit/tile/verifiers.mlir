@@ -361,8 +361,9 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
 
 tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
   %a = builtin.unrealized_conversion_cast to !tile.shared<f16[16, 16] of 16>
+  %b = builtin.unrealized_conversion_cast to !tile.regs<f16[16, 16] threads 32 lanes 4 run 2>
   // expected-error @below {{cannot transpose this `a`}}
-  %c = tile.mma %a, %a {transposeA} : (!tile.shared<f16[16, 16] of 16>, !tile.shared<f16[16, 16] of 16>) -> !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+  %c = tile.mma %b, %a {transposeA} : (!tile.regs<f16[16, 16] threads 32 lanes 4 run 2>, !tile.shared<f16[16, 16] of 16>) -> !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
 }
 
 // -----

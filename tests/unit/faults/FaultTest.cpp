@@ -65,11 +65,15 @@ Subject::Edit delay(const char *first, const char *second) {
   });
 }
 
-void shrinkSharedMemory(Variant &variant) { variant.plan.launches.front().sharedBytes -= 1024; }
+Launch &mainLaunch(Variant &variant) {
+  return *std::ranges::max_element(variant.plan.launches, {}, &Launch::sharedBytes);
+}
+
+void shrinkSharedMemory(Variant &variant) { mainLaunch(variant).sharedBytes -= 1024; }
 
 /// A base address that lies before K.
 void startKeysEarly(Variant &variant) {
-  for (LaunchArgument &argument : variant.plan.launches.front().arguments)
+  for (LaunchArgument &argument : mainLaunch(variant).arguments)
     if (argument.tensorMap.address == "k.address")
       argument.tensorMap.address += " - 16";
 }

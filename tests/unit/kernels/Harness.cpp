@@ -96,6 +96,11 @@ testing::AssertionResult Trial::matchesReference(const Inputs &after) const {
   return testing::AssertionResult(report.passed()) << report.summary() << "\n" << description_;
 }
 
+void set(const Tensor &tensor, const std::vector<int64_t> &values) {
+  size_t next = 0;
+  fill(tensor, [&](const Index &) { return values[next++ % values.size()]; });
+}
+
 std::string bitsOf(const Tensor &tensor) {
   std::string bits;
   forEachElement(tensor, [&](const Index &, std::byte *address) {

@@ -66,6 +66,7 @@ protected:
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(targets()),                                \
                            [](const auto &info) { return info.param; })
 
+void set(const Tensor &tensor, const std::vector<int64_t> &values);
 /// The elements' bytes, in row-major order.
 std::string bitsOf(const Tensor &tensor);
 

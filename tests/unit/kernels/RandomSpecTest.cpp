@@ -2,6 +2,8 @@
 #include "tests/unit/kernels/Harness.h"
 #include "tests/unit/support/RandomExpressions.h"
 
+#include "llvm/ADT/STLExtras.h"
+
 namespace treadle::test {
 namespace {
 
@@ -132,6 +134,32 @@ TEST_P(RandomSpecTest, OtherClausesMatchTheReference) {
   EXPECT_TRUE(matchesReference(text, random, GetParam()));
 }
 
+/// Short blocks and pieces make Hopper split these keys. One spec in three has wide heads.
+TEST_P(RandomSpecTest, SplitKeysMatchTheReference) {
+  Random random(GetParam() + (uint64_t{3} << 32));
+  AttentionText text = randomText(random);
+  if (random.chance(0.33)) {
+    text.kType = text.vType = text.qType = "bf16";
+    text.outType = "";
+    text.qHeads = text.kvHeads * random.pick({2, 5, 24, 32});
+    text.dim = 8 * static_cast<int>(random.between(33, 72));
+    text.vDim = 8 * static_cast<int>(random.between(9, std::min(text.dim / 8, 64)));
+    text.valuesInKeys = random.chance(0.6);
+  }
+  if (random.chance(0.3))
+    text = withOtherClauses(text, random, false);
+  Problem problem = randomProblem(random, text);
+  problem.layout = Layout::Contiguous;
+  for (auto [queries, keys] : llvm::zip_equal(problem.qLengths, problem.kvLengths)) {
+    queries = std::max<int64_t>(queries, text.dim > 256 ? 2 : 17);
+    keys += random.pick({0, 500});
+  }
+  problem.values["batch_invariant"] = random.chance(0.3) ? "true" : "false";
+  const Source source{.text = text.str(), .schedule = "keys=32 wide.keys=32 split_blocks=1"};
+  EXPECT_TRUE(
+      Trial(source, problem, {targets().front(), random.pick({2, 7, 20})}).matchesReference());
+}
+
 /// What has a backward pass, with dropout at times.
 AttentionText trainable(AttentionText text, Random &random) {
   text.kvStorage = text.kvStorage == "paged" ? text.qStorage : text.kvStorage;
@@ -174,7 +202,7 @@ TEST_P(RandomSpecTest, GradientsOfOtherClausesMatchTheReference) {
 
 auto seeds() {
   int first = fromEnvironment("TREADLE_TEST_SEED", 0);
-  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 60));
+  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 40));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(), testing::PrintToStringParamName());

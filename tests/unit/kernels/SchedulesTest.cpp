@@ -87,7 +87,7 @@ TEST_P(SchedulesTest, DecodeCandidatesAreRight) {
 TEST(ChosenSchedule, NotesTheKeysThatHaveNoEffect) {
   const std::shared_ptr<const Spec> spec = AttentionText{}.parse();
   const ScheduleReport report = describeSchedule(
-      *spec, {.schedule = "cluster=2 q_in_registers=1 decode.keys=128 row_warps=8 slack=8"});
+      *spec, {.schedule = "cluster=2 q_in_registers=1 decode.keys=128 row_warps=8 ping_pong=1"});
   EXPECT_EQ(report.schedule, describeSchedule(*spec, {}).schedule);
   using testing::HasSubstr;
   EXPECT_THAT(report.notes, testing::ElementsAre(

@@ -12,11 +12,6 @@ const AttentionText paged{.body = "keep k.pos <= q.pos",
                           .qHeads = 4,
                           .kvHeads = 2};
 
-void set(const Tensor &tensor, const std::vector<int64_t> &values) {
-  size_t next = 0;
-  fill(tensor, [&](const Index &) { return values[next++ % values.size()]; });
-}
-
 /// Clamped reads may land on any slot, so none may hold NaN.
 void reviveDeadSlots(Inputs &inputs) {
   for (const char *name : {"q", "k", "v"}) {

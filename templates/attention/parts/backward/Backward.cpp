@@ -43,9 +43,10 @@ std::pair<Val, Val> coveredTokens(KernelBuilder &b, const AttentionProblem &prob
 Backward::Backward(const BackwardProblem &problem, const BackwardSchedule &schedule, Plan &plan)
     : problem(problem), schedule(schedule), plan(plan),
       tables(plan, problem.op, problem.mostPairs()), sums(plan, problem.deterministic),
-      givenDOut(renamed(problem.out, "d_out")), copiesDOut(1), q(problem.q), k(problem.k),
-      v(problem.v), dOut(givenDOut), weightedSums(problem.out), delta(forEachRow("delta")),
-      offset(forEachRow("offset")), excess(forEachRow("excess")) {
+      givenDOut(renamed(problem.out, "d_out")),
+      dOutIsPlain(problem.aligned && problem.op.getOutput().empty() ? isAligned(givenDOut) : 0),
+      q(problem.q), k(problem.k), v(problem.v), dOut(givenDOut), weightedSums(problem.out),
+      delta(forEachRow("delta")), offset(forEachRow("offset")), excess(forEachRow("excess")) {
   const mlir::Type f32 = problem.lse.element, operand = problem.operandType;
   if (!problem.copiesQuery())
     q = copyOf("q", q, operand);
@@ -53,12 +54,10 @@ Backward::Backward(const BackwardProblem &problem, const BackwardSchedule &sched
     k = copyOf("k", k, operand);
     v = copyOf("v", v, operand);
   }
-  if (problem.aligned && problem.out.element == operand && problem.op.getOutput().empty()) {
-    copiesDOut = !isAligned(givenDOut);
-    dOut = either(copiesDOut, copyOf("d_out", givenDOut, operand, copiesDOut), givenDOut);
-  } else {
+  if (problem.out.element == operand)
+    dOut = either(dOutIsPlain, givenDOut, copyOf("d_out", givenDOut, operand, !dOutIsPlain));
+  else
     dOut = copyOf("d_out", givenDOut, operand);
-  }
   if (!problem.op.getOutput().empty())
     weightedSums = copyOf("sums", problem.out, f32);
   for (size_t i = 0; problem.op.outputUsesRowValues() && i < problem.op.keyReductions().size();

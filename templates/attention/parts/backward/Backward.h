@@ -32,9 +32,9 @@ public:
   /// The gradients that are added to, and not stored.
   Sums sums;
 
-  /// The argument `d_out`, and whether it must be copied before the tensor cores can take it.
+  /// The argument `d_out`, and whether it is aligned and passes through no clause.
   HeadsTensor givenDOut;
-  Formula copiesDOut;
+  Formula dOutIsPlain;
   /// As the tensor cores take them: of the operand type, aligned, and after their clauses. Each is
   /// the argument itself if that will do, and else a copy in the workspace.
   HeadsTensor q, k, v, dOut;

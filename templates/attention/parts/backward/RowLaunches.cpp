@@ -155,22 +155,28 @@ void storeDelta(KernelBuilder &b, const Backward &pass, const SweepTile &tile, V
              tile.holds(rows));
 }
 
-void deltaInPlace(KernelBuilder &b, const Backward &pass, const SweepTile &tile) {
+void deltaByVectors(KernelBuilder &b, const Backward &pass, const SweepTile &tile) {
   constexpr Layout layout{warpSize, 8, 8};
   const Val rows = b.rowIndices(b.warp() * warpRows, warpRows, layout);
-  const auto load = [&](const HeadsTensor &tensor) {
-    const GlobalRows source =
-        pass.problem.rows(b, tensor, tile.request.index, tile.request.qStart + tile.first + rows,
-                          tile.head, tile.holds(rows));
-    return b.gather(
-        source, b.regs(tensor.element, warpRows, roundUp(tensor.dim, layout.columnStep()), layout));
+  const auto rowsIn = [&](const HeadsTensor &tensor) {
+    return pass.problem.rows(b, tensor, tile.request.index, tile.request.qStart + tile.first + rows,
+                             tile.head, tile.holds(rows));
   };
-  const Val gradients = load(pass.givenDOut), sums = load(pass.weightedSums);
+  const auto load = [&](const HeadsTensor &tensor) {
+    return b.gather(rowsIn(tensor), b.regs(tensor.element, warpRows,
+                                           roundUp(tensor.dim, layout.columnStep()), layout));
+  };
+  Val gradients = load(pass.givenDOut);
+  const Val sums = load(pass.weightedSums);
+  if (pass.givenDOut.element != pass.dOut.element) {
+    gradients = b.convert(b.convert(gradients, b.f32Type()), pass.dOut.element);
+    b.scatter(gradients, rowsIn(pass.dOut));
+  }
   storeDelta(b, pass, tile, rows,
              termsOfDelta(b, b.convert(gradients, b.f32Type()), b.convert(sums, b.f32Type())));
 }
 
-void deltaWithCopy(const Backward &pass, Elements &elements) {
+void deltaByElements(const Backward &pass, Elements &elements) {
   KernelBuilder &b = elements.b;
   Val terms = b.splat(0.0, warpRows, warpSize, columnPerLane);
   std::vector<Val> ofRowValues(pass.rowValues.size(), terms);
@@ -243,8 +249,8 @@ void emitDelta(const Backward &pass) {
   emitRowLaunch(pass, "delta", Side::Queries, [&](Elements &elements) {
     KernelBuilder &b = elements.b;
     b.when(
-        b.param32(pass.copiesDOut) != 0, [&] { deltaWithCopy(pass, elements); },
-        [&] { deltaInPlace(b, pass, elements.tile); });
+        b.param32(pass.dOutIsPlain) == 0, [&] { deltaByElements(pass, elements); },
+        [&] { deltaByVectors(b, pass, elements.tile); });
     if (pass.querySums)
       startQuerySums(b, pass, *pass.querySums, elements.tile);
   });

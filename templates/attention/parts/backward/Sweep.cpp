@@ -34,6 +34,14 @@ int BackwardProblem::fusedColumns() const {
   return q.dim > pieceOfDQ ? pieceOfDQ : 2 * pieceOfDQ;
 }
 
+Sweep BackwardSchedule::fuse(const BackwardProblem &problem) {
+  fuseDQ = true;
+  dkRows = 2 * pieceOfDQ;
+  dkColumns = problem.fusedColumns();
+  dvColumns = 0;
+  return sweeps(problem).back();
+}
+
 bool BackwardSchedule::fusesDQ(const BackwardProblem &problem) const {
   return fuseDQ && dkRows == 2 * pieceOfDQ && dkColumns == problem.fusedColumns();
 }

@@ -83,6 +83,8 @@ struct BackwardSchedule {
   /// Asks that the sweep of the keys adds to dQ.
   bool fuseDQ = false;
 
+  /// Changes to five products, and gives the sweep of the keys. The problem must allow them.
+  Sweep fuse(const BackwardProblem &problem);
   /// Whether it is asked to, and can.
   bool fusesDQ(const BackwardProblem &problem) const;
   SweepTiling tilingOf(const Sweep &sweep) const;

@@ -1,8 +1,8 @@
 #include "templates/attention/parts/backward/WarpGradients.h"
 
-#include "dialect/attn/Precision.h"
 #include "dialect/attn/Queries.h"
 #include "templates/attention/parts/LongMask.h"
+#include "templates/attention/parts/Softmax.h"
 #include "templates/attention/parts/UnseenKeys.h"
 #include "templates/attention/parts/backward/DistanceTables.h"
 
@@ -16,15 +16,6 @@ namespace {
 
 using attn::Coordinate;
 using std::numbers::log2e;
-
-/// A product that is not fused with a sum, as the forward pass rounded its greatest logit.
-Val roundedProduct(KernelBuilder &b, Val x, Val y) {
-  return b.elementwise({x, y}, [&](mlir::ValueRange factors) -> mlir::Value {
-    auto product = mlir::arith::MulFOp::create(b.ir(), b.loc(), factors[0], factors[1]);
-    product->setAttr(attn::exactAttribute, b.ir().getUnitAttr());
-    return product;
-  });
-}
 
 /// The factors `select(usual, 1, y)` that factoring leaves for extreme scales.
 std::vector<mlir::Value> rareFactorsOf(mlir::Region &region) {
@@ -153,7 +144,7 @@ std::pair<Val, Val> WarpGradients::logSoftmax(Step &step, const SweepTile &token
     return logWeights(score, derivative, bindings, [&](Val value, Val scale) {
       // Another order of the dot product's sum may put a huge logit above its LSE.
       constexpr double most = 8;
-      const Val power = (roundedProduct(b_, value, scale) - lse) * log2e;
+      const Val power = (logitOf(b_, value, scale) - lse) * log2e;
       const Val bounded = select(power > most, most, power) - excess;
       return sweep_.addsToQueries
                  ? select(isSpoilt_, std::numeric_limits<double>::quiet_NaN(), bounded)

@@ -1,4 +1,5 @@
-#include "templates/attention/hopper/Pipeline.h"
+#include "templates/attention/parts/pipeline/Pipeline.h"
+#include "templates/attention/parts/KeyList.h"
 #include "templates/attention/parts/Scoring.h"
 #include "templates/attention/parts/UnseenKeys.h"
 
@@ -10,8 +11,8 @@ namespace {
 /// The warp that loads K, or the one that loads V.
 class Loader {
 public:
-  Loader(const Pipeline &pipeline, const Stream &stream)
-      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), isKeys_(stream.isKeys),
+  Loader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share)
+      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), share_(share), barrier_(share.count > 1 ? b_.reserveBarriers(1) : 0), holdsValues_(!stream.isKeys || pipeline.holdsValuesInKeys()),
         tensor_(stream.tensor), channel_(stream.landed()),
         rows_(boxRows(pipeline.problem, schedule_)), boxes_(schedule_.keys / rows_),
         map_(loadsByTma(pipeline.problem) ? b_.tensorMap(tensor_.boxesOf(rows_)) : Val()),
@@ -41,10 +42,10 @@ private:
                                  PageLookup(b_, p_.problem, message.request, key).outer(), -1);
         const Val suspect = isSuspect(message);
         channel_[cursor_].acquire();
-        if (isKeys_)
-          copy(message, outer, channel_[cursor_], labelOf(message.block));
-        else
+        if (holdsValues_)
           copyValues(message, outer, suspect);
+        else
+          copy(message, outer, channel_[cursor_], labelOf(message.block));
         cursor_.advance();
       });
       return message.block.exists();
@@ -78,23 +79,26 @@ private:
   /// By cp.async, which gives zeros past a request's end. A block is shown once the pages of the
   /// next have been asked for.
   void loadRows() {
-    const int group = std::gcd(schedule_.keys, tile::warpSize);
+    const int group = std::gcd(ownRows(), tile::warpSize);
     KeyBlock inFlight{b_.i32(-1)};
     b_.doWhile({cursor_.variables(), inFlight.word}, [&] {
       const BlockMessage message = p_.receiveBlock(cursor_);
-      std::vector<Val> pages;
-      for (int row = 0; row < schedule_.keys; row += group)
-        pages.push_back(
-            PageLookup(b_, p_.problem, message.request, firstKey(message) + row + b_.lane())
-                .outer());
+      std::vector<Val> pages, positions;
+      for (int row = 0; row < ownRows(); row += group) {
+        const Val key = positionsOf(b_, p_.problem, message.owner.tile, firstOwnKey(message) + row + b_.lane());
+        pages.push_back(PageLookup(b_, p_.problem, message.request, key).outer());
+        if (p_.problem.listsKeys())
+          positions.push_back(key);
+      }
       b_.when(inFlight.exists(), [&] {
         b_.copyWait(0);
         show(channel_[cursor_.previous()], inFlight);
       });
-      b_.when(message.block.exists(), {cursor_.variables(), pages}, [&] {
+      b_.when(message.block.exists(), {cursor_.variables(), pages, positions}, [&] {
         channel_[cursor_].acquire();
-        b_.forRange(0, b_.i32(schedule_.keys), group, pages, [&](Val row) {
-          copyRows(message, row, group, pages.front());
+        b_.forRange(0, b_.i32(ownRows()), group, {pages, positions}, [&](Val row) {
+          copyRows(message, row, group, pages.front(), positions.empty() ? firstOwnKey(message) + row + b_.lane() : positions.front());
+          std::shift_left(positions.begin(), positions.end(), 1);
           std::shift_left(pages.begin(), pages.end(), 1);
         });
         b_.keepRolled();
@@ -110,17 +114,16 @@ private:
     });
   }
 
-  /// Lane i has the page of row `first + i`.
-  void copyRows(const BlockMessage &message, Val first, int count, Val page) {
+  /// Lane i has the page and the position of row `first + i`, among the warp's own.
+  void copyRows(const BlockMessage &message, Val first, int count, Val page, Val key) {
     const Layout layout = copyLayout(target());
     const int rows = layout.rowStep();
-    const Val key = firstKey(message) + first;
-    const Val address =
-        tensor_.rowAddress(b_, page, (key + b_.lane()) % p_.problem.pageSize, message.kvHead);
+    const Val address = tensor_.rowAddress(
+        b_, page, tensor_.hasPages() ? key % p_.problem.pageSize : message.kvStart + key, message.kvHead);
+    const Val exist = b_.ballot(inRange(key, message.kvLen));
     for (int row = 0; row < count; row += rows)
-      b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes),
-                   b_.rowIndices(key + row, rows, layout) < message.kvLen, tensor_.dim},
-                  b_.viewRows(target(), first + row, rows));
+      b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes), (exist >> b_.rowIndices(row, rows, layout) & 1) != 0, tensor_.dim},
+                  b_.viewRows(ownTarget(), first + row, rows));
   }
 
   /// Starts the copies of a block to `target()`. They end at the barrier of `slot`.
@@ -163,10 +166,10 @@ private:
   /// Whether this is a block of V that may have keys which no query sees.
   Val isSuspect(const BlockMessage &message) {
     Val suspect = b_.boolean(false);
-    if (isKeys_ || !mayMeetUnseenKeys(p_.problem))
+    if (!holdsValues_ || !mayMeetUnseenKeys(p_.problem))
       return suspect;
     // The proof would wait longer for a mask matrix than the search takes.
-    if (!readsOfBits(p_.problem).empty())
+    if (!readsOfBits(p_.problem).empty() || p_.problem.listsKeys())
       return message.block.masked();
     b_.when(message.block.masked(), suspect, [&] {
       suspect =
@@ -176,25 +179,31 @@ private:
   }
 
   void clearUnseen(const BlockMessage &message) {
-    clearUnseenKeys(b_, p_.problem, message.owner.tile, schedule_.rows, firstKey(message), tensor_,
-                    target());
+    clearUnseenKeys(b_, p_.problem, message.owner.tile, schedule_.rows, firstOwnKey(message), tensor_,
+                    ownTarget());
   }
 
   /// Hands over what this warp has written itself.
   void show(const Slot &slot, KeyBlock block) {
     b_.fence();
-    b_.syncWarp();
-    slot.commit(labelOf(block));
+    b_.barrier(barrier_, share_.count * tile::warpSize);
+    b_.when(share_.count == 1 ? b_.boolean(true) : share_.index == 0, [&] { slot.commit(labelOf(block)); });
   }
 
   BlockLabel labelOf(KeyBlock block) const { return {block, channel_.filler().isSent}; }
   Val firstKey(const BlockMessage &message) const { return message.block.index() * schedule_.keys; }
   Val target() const { return channel_[cursor_].tile(); }
+  int ownRows() const { return schedule_.keys / share_.count; }
+  Val firstOwnRow() const { return share_.index * b_.i32(ownRows()); }
+  Val firstOwnKey(const BlockMessage &message) const { return firstKey(message) + firstOwnRow(); }
+  Val ownTarget() const { return b_.viewRows(target(), firstOwnRow(), ownRows()); }
 
   const Pipeline &p_;
   KernelBuilder &b_;
   const HopperSchedule &schedule_;
-  bool isKeys_;
+  LoaderShare share_;
+  int barrier_;
+  bool holdsValues_;
   const HeadsTensor &tensor_;
   const Channel<BlockLabel> &channel_;
   /// A box's rows, and a block's boxes.
@@ -206,7 +215,7 @@ private:
 
 } // namespace
 
-void emitLoader(const Pipeline &pipeline, const Stream &stream) { Loader(pipeline, stream).run(); }
+void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share) { Loader(pipeline, stream, share).run(); }
 
 void emitTableLoader(const Pipeline &pipeline, const Channel<BlockLabel> &entries) {
   KernelBuilder &b = pipeline.b;

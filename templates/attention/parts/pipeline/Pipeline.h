@@ -1,4 +1,4 @@
-// The Hopper template's roles, and the channels between them.
+// The roles of Hopper's forward templates, and the channels between them.
 //
 //   scheduler warp --blocks--> K warp [--k.landed--> wideners] --k.ready--> consumer warpgroups
 //        |                 |-> V warp [--v.landed--> wideners] --v.ready-->
@@ -6,15 +6,41 @@
 //        \--------------------------------------------------------queries-->
 #pragma once
 
-#include "templates/attention/hopper/HopperPrefill.h"
 #include "templates/attention/parts/KeyBlocks.h"
+#include "templates/attention/parts/Softmax.h"
 #include "templates/attention/parts/StagedTables.h"
+#include "templates/attention/parts/splits/KeySplits.h"
 #include "templates/kit/Channel.h"
 #include "templates/kit/Roles.h"
 
 namespace treadle::templates {
 
+inline constexpr int warpRows = 16;
 inline constexpr int panelColumns = tile::panelWidthBytes / 2;
+
+struct HopperSchedule : Tiling, TileOrder {
+  int queryBuffers = 2;
+  /// Warpgroups take turns at the tensor cores.
+  bool pingPong = true;
+  /// A tile's last product and its epilogue overlap the next tile's first step.
+  bool overlapTiles = true;
+  /// Weights are computed before their maximum, which is then seldom needed.
+  bool speculative = false;
+  /// A producer warp puts the entries of tables that are read by key in shared memory.
+  bool stageTables = false;
+  /// SMs that get no block, and so can run a transfer beside the kernel.
+  int freeSms = 0;
+  /// The fewest blocks of keys in a piece of a tile. With 0, keys are never split.
+  int splitBlocks = 4;
+
+  /// Warpgroups that have rows of their own.
+  int consumers() const { return rows / 64; }
+};
+
+/// bf16 has more range than f16. But beside a far higher sink, more weights would be flushed to 0.
+inline int mostSlack(const AttentionProblem &problem) {
+  return problem.operandType.isBF16() && problem.op.getSink().empty() ? 24 : usualSlack;
+}
 
 /// Which block of keys a slot holds, if its readers need to know.
 struct BlockLabel {
@@ -28,6 +54,8 @@ struct BlockLabel {
 struct TileMessage {
   QueryTile tile;
   const AttentionProblem *problem;
+  /// Absent if keys are never split.
+  Destination destination;
 
   Val exists() const { return tile.request.index >= 0; }
   Variables variables();
@@ -37,7 +65,7 @@ struct TileMessage {
 struct BlockMessage {
   KeyBlock block;
   Val request, kvHead, kvStart, kvLen;
-  /// Sent only if the V warp may have to clear unseen keys.
+  /// Sent only with lists of keys, or if unseen keys may have to be cleared.
   TileMessage owner;
 
   Variables place() { return {block.word, request, kvHead, kvStart, kvLen}; }
@@ -59,14 +87,26 @@ struct Stream {
 /// Makes all that the roles share.
 class Pipeline {
 public:
-  Pipeline(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &schedule);
+  Pipeline(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &schedule,
+           const KeySplits *splits);
 
+  static int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule);
+
+  /// If so, `v` is `k`.
+  bool holdsValuesInKeys() const { return problem.isWide() && problem.valuesInKeys(); }
+  /// By each warp of the warpgroups that multiply by Q, for its own rows, if Q is not copied.
+  void computeQuery(const QueryTile &tile, const Cursor &cursor, Val warp, Val barrier) const;
+  /// By a consumer warp, for its rows, from `firstChannel` on. A warpgroup with the other channels
+  /// meets it at `sharedBarrier`.
+  void write(const TileMessage &message, Val warp, const Partial &part, int firstChannel = 0,
+             std::optional<int> sharedBarrier = {}) const;
   /// By a loader.
   BlockMessage receiveBlock(const Cursor &cursor) const;
 
   KernelBuilder &b;
   const AttentionProblem &problem;
   const HopperSchedule &schedule;
+  const KeySplits *splits;
 
 private:
   /// These come before the channels, whose barriers would each spoil a tile's alignment.
@@ -79,6 +119,8 @@ private:
   StreamTiles keyTiles_, valueTiles_;
 
 public:
+  /// Of wide heads: P, and a number for each row, from one consumer to the other.
+  Val weights, factors;
   StagedTables tables;
   /// If Q is computed, consumers fill a slot's tile themselves.
   Channel<TileMessage> queries;
@@ -91,7 +133,9 @@ public:
 };
 
 /// Whether K and V are loaded in TMA boxes, whose swizzle has a period of 8 rows.
-inline bool loadsByTma(const AttentionProblem &problem) { return problem.pageSize % 8 == 0; }
+inline bool loadsByTma(const AttentionProblem &problem) {
+  return problem.pageSize % 8 == 0 && !problem.listsKeys();
+}
 /// The rows of one TMA box of K or V. A box must not cross a page.
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
 /// A warpgroup is shared out among the streams that are widened.
@@ -99,10 +143,20 @@ int widenersPerStream(const AttentionProblem &problem);
 
 /// Takes tiles, loads their Q, and tells the other producers which blocks to load.
 void emitScheduler(const Pipeline &pipeline, const TableRanges &tables);
-void emitLoader(const Pipeline &pipeline, const Stream &stream);
+/// One of `count` warps, which share the rows of each block. Only without TMA can there be two.
+struct LoaderShare {
+  Val index = 0;
+  int count = 1;
+};
+void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share = {});
 void emitTableLoader(const Pipeline &pipeline, const Channel<BlockLabel> &entries);
-void emitWideners(const Pipeline &pipeline, Val warp);
-/// One warpgroup's 64 rows of every tile.
-void emitConsumer(const Pipeline &pipeline, Val warp);
+
+bool checkPipeline(const AttentionProblem &problem, const HopperSchedule &s, Rules &rules);
+Description describePipeline(const AttentionProblem &problem, const HopperSchedule &s);
+/// The kernel, and the launches around it. The first role is the producers', and `addConsumers`
+/// gives the others their bodies.
+void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
+                  std::vector<Role> roles,
+                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers);
 
 } // namespace treadle::templates

@@ -1,0 +1,60 @@
+// What the templates that are built on Pipeline have in common.
+#include "templates/attention/parts/pipeline/Pipeline.h"
+
+namespace treadle::templates {
+
+bool checkPipeline(const AttentionProblem &problem, const HopperSchedule &s, Rules &rules) {
+  if (!s.checkTiling(rules, mostSlack(problem)))
+    return false;
+  rules.require(s.splitBlocks <= 1024, "split_blocks must be at most 1024");
+  rules.requireSharedBytes(Pipeline::sharedBytes(problem, s), problem.target);
+  return rules.require(!loadsByTma(problem) || s.keys / boxRows(problem, s) <= tile::warpSize,
+                       "a step must take at most 32 pages");
+}
+
+Description describePipeline(const AttentionProblem &problem, const HopperSchedule &s) {
+  Description description{TileGrid(problem, s.rows, s).tokens, s.keys};
+  if (!loadsByTma(problem) && !problem.listsKeys())
+    description.notes.emplace_back(
+        "K and V are loaded row by row, because the page size is not a multiple of 8.");
+  return description;
+}
+
+void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
+                  std::vector<Role> roles,
+                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers) {
+  const TableRanges tables(plan, problem.op, problem.mostPairs());
+  const Formula workers = Formula::smsLess(s.freeSms);
+  Formula blocks = min(workers, PrefillTiles::mostTiles(problem, s.rows, s));
+  std::optional<KeySplits> splits;
+  if (s.splitBlocks != 0) {
+    splits.emplace(plan, problem, s, s, workers, s.splitBlocks);
+    blocks = select(splits->isPlanned, workers, blocks);
+    emitPlan(*splits);
+  }
+  KernelBuilder b(plan, problem.op.getName().str() + "_prefill", threadsOf(roles), 1, blocks);
+  b.kernel().setStartsEarly(true);
+  const Pipeline pipeline(b, problem, s, splits ? &*splits : nullptr);
+  b.syncBlock();
+
+  roles.front().body = [&](Val warp) {
+    std::vector<std::function<void()>> producers{[&] { emitScheduler(pipeline, tables); }};
+    if (pipeline.holdsValuesInKeys() && !loadsByTma(problem)) {
+      // Two warps share the rows.
+      return b.when(inRange(warp - 1, 2), [&] { emitLoader(pipeline, pipeline.k, {warp - 1, 2}); },
+                    [&] { runOnePerWarp(b, warp, producers); });
+    }
+    producers.emplace_back([&] { emitLoader(pipeline, pipeline.k); });
+    if (!pipeline.holdsValuesInKeys())
+      producers.emplace_back([&] { emitLoader(pipeline, pipeline.v); });
+    if (const auto &entries = pipeline.entries)
+      producers.emplace_back([&, &channel = *entries] { emitTableLoader(pipeline, channel); });
+    runOnePerWarp(b, warp, producers);
+  };
+  addConsumers(pipeline, roles);
+  runRoles(b, roles);
+  if (splits)
+    emitMerge(*splits);
+}
+
+} // namespace treadle::templates
