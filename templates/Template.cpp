@@ -20,8 +20,9 @@ const TemplateOf<T> instanceOf{};
 
 llvm::ArrayRef<const Template *> allTemplates() {
   static const Template *const all[] = {
-      &instanceOf<HopperPrefill>,  &instanceOf<HopperWide>, &instanceOf<PortablePrefill>,  &instanceOf<Decode>,
-      &instanceOf<HopperBackward>, &instanceOf<PortableBackward>, &instanceOf<RowTransform>,
+      &instanceOf<HopperPrefill>, &instanceOf<HopperWide>,     &instanceOf<PortablePrefill>,
+      &instanceOf<Decode>,        &instanceOf<HopperBackward>, &instanceOf<PortableBackward>,
+      &instanceOf<RowTransform>,
   };
   return all;
 }

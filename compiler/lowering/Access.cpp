@@ -34,9 +34,9 @@ SharedAddress sharedAddress(Lowering &l, Value tile) {
   const Val column = l.scalar(view.getColumn()), panel = column / (panelWidthBytes / size);
   const bool mayStartInside = view.getType().getColumns() * size == 32;
   SharedAddress address = sharedAddress(l, view.getSource());
-  for (const Val &term : {l.scalar(view.getSlot()) * source.bytes(),
-                          l.scalar(view.getRow()) * panelWidthBytes, panel * source.panelBytes(),
- mayStartInside ? column * size % panelWidthBytes : l.i32(0)}) {
+  for (const Val &term :
+       {l.scalar(view.getSlot()) * source.bytes(), l.scalar(view.getRow()) * panelWidthBytes,
+        panel * source.panelBytes(), mayStartInside ? column * size % panelWidthBytes : l.i32(0)}) {
     if (const std::optional<int64_t> bytes = term.constant())
       address.fixed += static_cast<int>(*bytes);
     else

@@ -221,8 +221,9 @@ void lower(Lowering &l, CountOp op) {
 } // namespace
 
 bool lowerGlobalOp(Lowering &l, Operation &op) {
-  return dispatch<PrefetchOp, GatherOp, ScatterOp, AddOp, AddFragmentOp, AddWaitOp, ReadFragmentOp, CopyRowsOp,
-                  CopyCommitOp, CopyWaitOp, CountOp>(op, [&](auto typed) { lower(l, typed); });
+  return dispatch<PrefetchOp, GatherOp, ScatterOp, AddOp, AddFragmentOp, AddWaitOp, ReadFragmentOp,
+                  CopyRowsOp, CopyCommitOp, CopyWaitOp, CountOp>(
+      op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -143,9 +143,11 @@ std::byte *Block::global(const Warp &warp, int lane, uint64_t address, uint32_t 
     warp.fault(lane, "{}", grid_.memory.explain(address, bytes, writes));
   if (!grid_.memory.wasWritable())
     return data;
-  if (const auto other = grid_.races.access(index_ / grid_.clusterSize, address, bytes, kind))
-    warp.fault(lane, "race between blocks: this access at {} is not ordered after {} by block {}",
-               grid_.memory.placeOf(address),
+  const uint32_t cluster = index_ / grid_.clusterSize;
+  if (const auto other =
+          grid_.races.access(cluster, address, bytes, kind, warp.now(), warp.history.seen))
+    warp.fault(lane, "race between {}: this access at {} is not ordered after {} by block {}",
+               other->cluster == cluster ? "warps" : "blocks", grid_.memory.placeOf(address),
                other->kind == AccessKind::Read    ? "a read"
                : other->kind == AccessKind::Write ? "a store"
                                                   : "an atomic operation",

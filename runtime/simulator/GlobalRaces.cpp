@@ -5,11 +5,13 @@
 namespace treadle::runtime::sim {
 
 std::optional<GlobalRaces::Conflict> GlobalRaces::access(uint32_t cluster, uint64_t address,
-                                                         uint32_t bytes, AccessKind kind) {
+                                                         uint32_t bytes, AccessKind kind,
+                                                         Moment moment, const VectorClock &seen) {
   Clock &clock = ofClusters_[cluster];
-  const Stamp now{cluster, clock[cluster] + 1};
+  const Stamp now{cluster, clock[cluster] + 1, moment};
   const auto isUnordered = [&](Stamp then) {
-    return then.time != 0 && then.cluster != cluster && then.time > clock[then.cluster];
+    return then.time != 0 && then.time > clock[then.cluster] &&
+           (then.cluster != cluster || !seen.covers(then.ofWarp));
   };
   Byte *byte = nullptr;
   for (uint64_t at = address; at < address + bytes; ++at) {

@@ -1,5 +1,5 @@
-// Finds races in global memory between the clusters of one launch, each of which counts as one
-// thread. Only an atomic operation that acquires and releases orders them.
+// Finds races in global memory within one launch. Between clusters, only an atomic operation that
+// acquires and releases gives an order. Between a cluster's warps, their barriers do too.
 #pragma once
 
 #include "runtime/simulator/RaceChecker.h"
@@ -19,9 +19,10 @@ public:
   };
 
   /// Notes an access, and gives an earlier one that it races with. Stores do not race with stores,
-  /// because two tokens may well be given one slot of a cache.
+  /// because two tokens may well be given one slot of a cache. The warp is at `moment`, and has
+  /// `seen` the others come so far.
   std::optional<Conflict> access(uint32_t cluster, uint64_t address, uint32_t bytes,
-                                 AccessKind kind);
+                                 AccessKind kind, Moment moment, const VectorClock &seen);
   void synchronize(uint32_t cluster, uint64_t address);
 
 private:
@@ -31,6 +32,7 @@ private:
   /// A time counts a cluster's releases, from 1.
   struct Stamp {
     uint32_t cluster = 0, time = 0;
+    Moment ofWarp;
   };
   /// For each cluster, the latest of its times that is known to have passed.
   using Clock = std::map<uint32_t, uint32_t>;

@@ -21,7 +21,8 @@ struct TransformProblem {
   using Op = attn::TransformOp;
   static bool isFor(mlir::Operation *kernel) { return mlir::isa<Op>(kernel); }
   explicit TransformProblem(const Job &job)
-      : op(mlir::cast<Op>(job.kernel)), target(job.target), aligned(job.aligned), deterministic(job.deterministic) {}
+      : op(mlir::cast<Op>(job.kernel)), target(job.target), aligned(job.aligned),
+        deterministic(job.deterministic) {}
 
   mutable Op op;
   const Target &target;

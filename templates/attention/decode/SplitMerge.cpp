@@ -20,7 +20,8 @@ int columnsOf(const AttentionProblem &problem, const WarpTiling &schedule) {
 SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
                        const AttentionProblem &problem, const WarpTiling &schedule)
     : b_(b), team_(team), worker_(worker), problem_(problem), schedule_(schedule),
-      kinds_(problem.op.keyReductions()), columns_(columnsOf(problem, schedule)), format_(b, problem) {
+      kinds_(problem.op.keyReductions()), columns_(columnsOf(problem, schedule)),
+      format_(b, problem) {
   const int rows = schedule.keyWarps * schedule.rows;
   for (int i = 0; i < team.count(); ++i) {
     b.reuseShared(0);
@@ -32,8 +33,7 @@ SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
       shares_.back().terms.push_back(alloc(1));
   }
   const Formula workers = b.blocks() * team.count();
-  parts_ =
-      b.param64(b.plan().workspace("parts", workers * (2 * schedule.rows) * format_.bytes()));
+  parts_ = b.param64(b.plan().workspace("parts", workers * (2 * schedule.rows) * format_.bytes()));
   arrivals_ = b.param64(b.plan().counters("arrivals", workers * (4 * schedule.warps())));
   // The first arrival would otherwise wait for DRAM, and so would the read of a top and a sum,
   // which fill only part of a sector.
@@ -75,7 +75,8 @@ Partial SplitMerge::mergeSmallGroup(Val row, const Splits &group, Val starter) {
   std::vector<Partial> parts;
   parts.reserve(smallGroup);
   for (int i = 0; i < smallGroup; ++i)
-    parts.push_back(format_.load(rowAddress(group.worker(i), row, starter), i < group.count, 1, columns_));
+    parts.push_back(
+        format_.load(rowAddress(group.worker(i), row, starter), i < group.count, 1, columns_));
   return merge(parts, kinds_);
 }
 
@@ -119,9 +120,9 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
     all.top = newTop;
     all.sum = fma(all.sum, earlier, b_.overLanes(ownSum * weight, tile::operator+));
     for (const auto [term, kind] : llvm::enumerate(kinds_)) {
-      const Val own = select(b_.lane() < count,
-                             reweigh(kind, ownWord(first, format_.termOffset(term)), weight),
-                             identityOf(kind));
+      const Val own =
+          select(b_.lane() < count, reweigh(kind, ownWord(first, format_.termOffset(term)), weight),
+                 identityOf(kind));
       const Val ofRound = kind == attn::KeyReduction::Max ? b_.overLanes(own, tile::max)
                                                           : b_.overLanes(own, tile::operator+);
       all.terms[term] = combine(kind, reweigh(kind, all.terms[term], earlier), ofRound);
@@ -204,7 +205,8 @@ void SplitMerge::mergeLevels(const QueryTile &tile, Val rows, Splits splits, Val
     b_.when(
         splits.count == 1, [&] { writeResult(b_, problem_, tile, tile.rows(problem_, row), part); },
         [&] {
-          format_.store(part, rowAddress(splits.worker(index), row, splits.first), b_.boolean(true));
+          format_.store(part, rowAddress(splits.worker(index), row, splits.first),
+                        b_.boolean(true));
         });
   };
   b_.doWhile({index, splits.count, splits.stride, group.variables()}, [&] {

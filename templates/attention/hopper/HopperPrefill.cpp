@@ -77,7 +77,8 @@ std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule 
 } // namespace
 
 bool HopperPrefill::applies(const Problem &problem) {
-  return problem.hasPrefill() && !problem.isWide() && problem.target.isHopper && problem.copiesKeys();
+  return problem.hasPrefill() && !problem.isWide() && problem.target.isHopper &&
+         problem.copiesKeys();
 }
 
 HopperSchedule HopperPrefill::choose(const Problem &problem) {
@@ -106,7 +107,9 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   if (!problem.op.getWeights().empty())
     s.keys = std::min(s.keys, keysBesideWeights(problem, s));
   s.chooseOrder(problem);
-  const auto fits = [&] { return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock; };
+  const auto fits = [&] {
+    return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock;
+  };
   if (!fits()) {
     s.queryBuffers = 1;
     s.overlapTiles = false;
@@ -147,11 +150,12 @@ Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
 }
 
 void HopperPrefill::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  emitPipeline(problem, s, plan, rolesOf(problem, s), [&](const Pipeline &pipeline, std::vector<Role> &roles) {
-    if (problem.hasNarrowCache())
-      roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
-    roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp); };
-  });
+  emitPipeline(problem, s, plan, rolesOf(problem, s),
+               [&](const Pipeline &pipeline, std::vector<Role> &roles) {
+                 if (problem.hasNarrowCache())
+                   roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
+                 roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp); };
+               });
 }
 
 } // namespace treadle::templates

@@ -22,7 +22,8 @@ void HopperWide::check(const Problem &problem, const Schedule &s, Rules &rules) 
 }
 
 Axes HopperWide::candidates(const Problem & /*problem*/, const Schedule & /*s*/) {
-  return {{"wide.keys=32", "wide.keys=48", "wide.keys=64"}, {"wide.stages=2", "wide.stages=3", "wide.stages=4"}};
+  return {{"wide.keys=32", "wide.keys=48", "wide.keys=64"},
+          {"wide.stages=2", "wide.stages=3", "wide.stages=4"}};
 }
 
 Description HopperWide::describe(const Problem &problem, const Schedule &s) {

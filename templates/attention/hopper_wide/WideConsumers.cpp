@@ -39,7 +39,8 @@ public:
         },
         [&] {
           O_ = b_.splat(0.0, warpRows, channels_, fragment);
-          p_.write(next, warp_, leads_ ? lead(next.tile) : follow(), firstChannel_, firstBarrier_ + Stored);
+          p_.write(next, warp_, leads_ ? lead(next.tile) : follow(), firstChannel_,
+                   firstBarrier_ + Stored);
           tileCursor_.advance();
         });
   }
@@ -48,9 +49,11 @@ private:
   Partial lead(const QueryTile &tile) {
     if (!problem_.copiesQuery())
       p_.computeQuery(tile, tileCursor_, warp_, firstBarrier_ + Computed);
-    const Scoring scoring(b_, problem_, tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment)));
+    const Scoring scoring(b_, problem_,
+                          tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment)));
     Weights weights(b_, problem_, warpRows, p_.schedule.slack);
-    b_.doWhile({cursor_.variables(), O_, weights.variables()}, [&] { return leadStep(tile, scoring, weights); });
+    b_.doWhile({cursor_.variables(), O_, weights.variables()},
+               [&] { return leadStep(tile, scoring, weights); });
     const Partial whole = weights.finish(O_, scoring);
     for (const Val &number : {whole.top, whole.sum}) {
       await(Used);
@@ -64,9 +67,11 @@ private:
   Val leadStep(const QueryTile &tile, const Scoring &ofTile, Weights &weights) {
     const int keys = p_.schedule.keys;
     const KeyBlock block = p_.k.ready[cursor_].wait().block;
-    const Val pendingS = b_.mmaAsyncTransposed(p_.queries[tileCursor_].tile(), p_.k.ready[cursor_].tile());
+    const Val pendingS =
+        b_.mmaAsyncTransposed(p_.queries[tileCursor_].tile(), p_.k.ready[cursor_].tile());
     const Val firstKey = block.index() * keys;
-    const Scoring scoring = problem_.listsKeys()
+    const Scoring scoring =
+        problem_.listsKeys()
             ? ofTile.at(positionsOf(b_, problem_, tile, b_.columnIndices(firstKey, keys, fragment)))
             : ofTile.withBits(block, keys);
     await(Used);
@@ -74,8 +79,9 @@ private:
     releaseQueryAfter(block);
     if (!p_.holdsValuesInKeys())
       p_.k.ready[cursor_].release(tile::warpgroupSize);
-    const Val P = b_.convert(scoring.thin(weights.weigh(S, firstKey, block.masked(), scoring), firstKey),
-                             problem_.operandType);
+    const Val P =
+        b_.convert(scoring.thin(weights.weigh(S, firstKey, block.masked(), scoring), firstKey),
+                   problem_.operandType);
     O_ = weights.rescale(O_);
     b_.store(P, b_.viewRows(p_.weights, warp_ * warpRows, warpRows));
     if (problem_.op.hasSoftmax())

@@ -29,7 +29,8 @@ void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryT
     const Layout layout{type.getThreads(), type.getLanes(), type.getRun()};
     Bindings bindings = ofRow;
     bindings.subject = result;
-    bindings.coordinates[attn::Coordinate::Channel] = b.columnIndices(firstChannel, type.getColumns(), layout);
+    bindings.coordinates[attn::Coordinate::Channel] =
+        b.columnIndices(firstChannel, type.getColumns(), layout);
     output.reduceRows(type.getRows(), problem.v.dim, type.getColumns(), layout,
                       [&](Val) { return bindings; });
     result = b.broadcast(output.evaluate(bindings), type);

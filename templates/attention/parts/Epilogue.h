@@ -5,7 +5,8 @@
 namespace treadle::templates {
 
 /// Normalises attention over all keys, applies `sink` and `output`, and writes the results. The
-/// values may be only the channels from `firstChannel` on. Those from 0 bring the row's own results.
+/// values may be only the channels from `firstChannel` on. Those from 0 bring the row's own
+/// results.
 void writeResult(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
                  const QueryRows &rows, const Partial &whole, int firstChannel = 0);
 

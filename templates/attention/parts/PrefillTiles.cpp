@@ -22,8 +22,9 @@ QueryTile TileGrid::at(const Request &request, Val column, Val fromLast, Val hei
 }
 
 QueryTile TileGrid::startingAt(const Request &request, Val firstHead, Val firstToken) const {
-  return {request, firstHead, firstToken, firstToken.builder().i32(0), pack,
-          tokens * pack == rows ? 0 : tokens};
+  return {request,    firstHead,
+          firstToken, firstToken.builder().i32(0),
+          pack,       tokens * pack == rows ? 0 : tokens};
 }
 
 QueryTile TileGrid::numbered(const Request &request, Val number) const {

@@ -75,6 +75,17 @@ TEST_F(SplitKeysTest, TheLongRequestsOfAMixedBatch) {
                     .matchesReference());
 }
 
+/// One request's first tile, which is cut short, is followed by a segment of one block. A warpgroup
+/// may store that while another still folds.
+TEST_F(SplitKeysTest, WarpsKeepToTheirOwnRowsOfASegment) {
+  const Problem problem{.qLengths = {24, 48, 24},
+                        .kvLengths = {140, 140, 140},
+                        .values = {{"batch_invariant", "true"}}};
+  EXPECT_TRUE(
+      trialOf({.body = causal, .qStorage = "ragged", .kvStorage = "paged", .qHeads = 4}, problem, 1)
+          .matchesReference());
+}
+
 /// A long chunk fills the GPU and folds its segments in turn. A short one has them merged.
 TEST_F(SplitKeysTest, FixedPointsGiveARowTheSameBitsInEveryChunk) {
   for (AttentionText text :

@@ -129,6 +129,15 @@ TEST(Races, ABlockMayNotClearWhatAnotherAddsTo) {
   EXPECT_TRUE(failsWith(edited(sum, "/**/", "st.global.u32 [%out], 0;"), {"race between blocks"}));
 }
 
+TEST(Races, WarpsNeedABarrierInGlobalMemoryToo) {
+  const Snippet snippet{R"(
+    st.global.u32 [%mine], %t; bar.sync 0;
+    xor.b32 %r0, %t, 32; mad.wide.u32 %d0, %r0, 4, %out; ld.global.u32 %r1, [%d0];)",
+                        64, 64};
+  EXPECT_TRUE(gives(snippet, [](uint32_t i) { return i; }));
+  EXPECT_TRUE(failsWith(edited(snippet, "bar.sync 0;", ""), {"race between warps"}));
+}
+
 TEST(Races, PingPongOnNamedBarriers) {
   const Snippet snippet{R"(
     add.u32 %r1, %warp, 1; sub.u32 %r2, 2, %warp; mov.u32 %r3, 0;

@@ -41,8 +41,9 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
     std::vector<std::function<void()>> producers{[&] { emitScheduler(pipeline, tables); }};
     if (pipeline.holdsValuesInKeys() && !loadsByTma(problem)) {
       // Two warps share the rows.
-      return b.when(inRange(warp - 1, 2), [&] { emitLoader(pipeline, pipeline.k, {warp - 1, 2}); },
-                    [&] { runOnePerWarp(b, warp, producers); });
+      return b.when(
+          inRange(warp - 1, 2), [&] { emitLoader(pipeline, pipeline.k, {warp - 1, 2}); },
+          [&] { runOnePerWarp(b, warp, producers); });
     }
     producers.emplace_back([&] { emitLoader(pipeline, pipeline.k); });
     if (!pipeline.holdsValuesInKeys())

@@ -1,7 +1,7 @@
-#include "templates/attention/parts/pipeline/Pipeline.h"
 #include "templates/attention/parts/KeyList.h"
 #include "templates/attention/parts/Scoring.h"
 #include "templates/attention/parts/UnseenKeys.h"
+#include "templates/attention/parts/pipeline/Pipeline.h"
 
 #include <numeric>
 
@@ -12,9 +12,11 @@ namespace {
 class Loader {
 public:
   Loader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share)
-      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), share_(share), barrier_(share.count > 1 ? b_.reserveBarriers(1) : 0), holdsValues_(!stream.isKeys || pipeline.holdsValuesInKeys()),
-        tensor_(stream.tensor), channel_(stream.landed()),
-        rows_(boxRows(pipeline.problem, schedule_)), boxes_(schedule_.keys / rows_),
+      : p_(pipeline), b_(pipeline.b), schedule_(pipeline.schedule), share_(share),
+        barrier_(share.count > 1 ? b_.reserveBarriers(1) : 0),
+        holdsValues_(!stream.isKeys || pipeline.holdsValuesInKeys()), tensor_(stream.tensor),
+        channel_(stream.landed()), rows_(boxRows(pipeline.problem, schedule_)),
+        boxes_(schedule_.keys / rows_),
         map_(loadsByTma(pipeline.problem) ? b_.tensorMap(tensor_.boxesOf(rows_)) : Val()),
         cursor_(b_), heldCursor_(b_) {}
 
@@ -85,7 +87,8 @@ private:
       const BlockMessage message = p_.receiveBlock(cursor_);
       std::vector<Val> pages, positions;
       for (int row = 0; row < ownRows(); row += group) {
-        const Val key = positionsOf(b_, p_.problem, message.owner.tile, firstOwnKey(message) + row + b_.lane());
+        const Val key =
+            positionsOf(b_, p_.problem, message.owner.tile, firstOwnKey(message) + row + b_.lane());
         pages.push_back(PageLookup(b_, p_.problem, message.request, key).outer());
         if (p_.problem.listsKeys())
           positions.push_back(key);
@@ -97,7 +100,8 @@ private:
       b_.when(message.block.exists(), {cursor_.variables(), pages, positions}, [&] {
         channel_[cursor_].acquire();
         b_.forRange(0, b_.i32(ownRows()), group, {pages, positions}, [&](Val row) {
-          copyRows(message, row, group, pages.front(), positions.empty() ? firstOwnKey(message) + row + b_.lane() : positions.front());
+          copyRows(message, row, group, pages.front(),
+                   positions.empty() ? firstOwnKey(message) + row + b_.lane() : positions.front());
           std::shift_left(positions.begin(), positions.end(), 1);
           std::shift_left(pages.begin(), pages.end(), 1);
         });
@@ -119,10 +123,12 @@ private:
     const Layout layout = copyLayout(target());
     const int rows = layout.rowStep();
     const Val address = tensor_.rowAddress(
-        b_, page, tensor_.hasPages() ? key % p_.problem.pageSize : message.kvStart + key, message.kvHead);
+        b_, page, tensor_.hasPages() ? key % p_.problem.pageSize : message.kvStart + key,
+        message.kvHead);
     const Val exist = b_.ballot(inRange(key, message.kvLen));
     for (int row = 0; row < count; row += rows)
-      b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes), (exist >> b_.rowIndices(row, rows, layout) & 1) != 0, tensor_.dim},
+      b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes),
+                   (exist >> b_.rowIndices(row, rows, layout) & 1) != 0, tensor_.dim},
                   b_.viewRows(ownTarget(), first + row, rows));
   }
 
@@ -179,15 +185,16 @@ private:
   }
 
   void clearUnseen(const BlockMessage &message) {
-    clearUnseenKeys(b_, p_.problem, message.owner.tile, schedule_.rows, firstOwnKey(message), tensor_,
-                    ownTarget());
+    clearUnseenKeys(b_, p_.problem, message.owner.tile, schedule_.rows, firstOwnKey(message),
+                    tensor_, ownTarget());
   }
 
   /// Hands over what this warp has written itself.
   void show(const Slot &slot, KeyBlock block) {
     b_.fence();
     b_.barrier(barrier_, share_.count * tile::warpSize);
-    b_.when(share_.count == 1 ? b_.boolean(true) : share_.index == 0, [&] { slot.commit(labelOf(block)); });
+    b_.when(share_.count == 1 ? b_.boolean(true) : share_.index == 0,
+            [&] { slot.commit(labelOf(block)); });
   }
 
   BlockLabel labelOf(KeyBlock block) const { return {block, channel_.filler().isSent}; }
@@ -215,7 +222,9 @@ private:
 
 } // namespace
 
-void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share) { Loader(pipeline, stream, share).run(); }
+void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share) {
+  Loader(pipeline, stream, share).run();
+}
 
 void emitTableLoader(const Pipeline &pipeline, const Channel<BlockLabel> &entries) {
   KernelBuilder &b = pipeline.b;

@@ -18,8 +18,9 @@ constexpr int blockSlots = 4;
 TileMessage noTile(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &s) {
   const Val zero = b.i32(0);
   const Val queries = problem.q.isRagged() ? zero : b.param32(problem.q.rowCount());
-  return {TileGrid(problem, s.rows, s).startingAt({b.i32(-1), zero, queries, zero, zero}, zero, b.i32(-s.rows)), &problem,
-          s.splitBlocks == 0 ? Destination() : Destination::result(b)};
+  return {TileGrid(problem, s.rows, s)
+              .startingAt({b.i32(-1), zero, queries, zero, zero}, zero, b.i32(-s.rows)),
+          &problem, s.splitBlocks == 0 ? Destination() : Destination::result(b)};
 }
 
 /// Warpgroups that read V, and the message of a tile.
@@ -36,11 +37,14 @@ Variables TileMessage::variables() {
           problem->k.isRagged() ? request.kvStart : Variables(),
           request.kvLen,
           tile.firstHead,
-          tile.firstToken, destination.word.isAbsent() ? Variables() : destination.word};
+          tile.firstToken,
+          destination.word.isAbsent() ? Variables() : destination.word};
 }
 
 Variables BlockMessage::variables() {
-  return {place(), mayMeetUnseenKeys(*owner.problem) || owner.problem->listsKeys() ? owner.variables() : Variables()};
+  return {place(), mayMeetUnseenKeys(*owner.problem) || owner.problem->listsKeys()
+                       ? owner.variables()
+                       : Variables()};
 }
 
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule) {
@@ -56,16 +60,28 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
     : b(b), problem(problem), schedule(schedule), splits(splits),
       queryTiles_(b.alloc(problem.operandType, schedule.rows, problem.q.paddedDim(),
                           schedule.queryBuffers)),
-      keyTiles_(allocate(problem.k)), valueTiles_(holdsValuesInKeys() ? keyTiles_ : allocate(problem.v)),
-      weights(problem.isWide() ? b.alloc(problem.operandType, schedule.rows, schedule.keys) : Val()),
+      keyTiles_(allocate(problem.k)),
+      valueTiles_(holdsValuesInKeys() ? keyTiles_ : allocate(problem.v)),
+      weights(problem.isWide() ? b.alloc(problem.operandType, schedule.rows, schedule.keys)
+                               : Val()),
       factors(problem.isWide() ? b.alloc(b.f32Type(), warpRows, tile::warpSize) : Val()),
       tables(b, schedule.stageTables ? readsByKey(problem) : std::vector<attn::ReadOp>(),
              schedule.keys),
-      queries(b, {.slots = schedule.queryBuffers, .readers = allConsumers(problem, schedule), .trails = true},
+      queries(b,
+              {.slots = schedule.queryBuffers,
+               .readers = allConsumers(problem, schedule),
+               .trails = true},
               noTile(b, problem, schedule), queryTiles_),
-      k(connect(problem.k, keyTiles_)), v(holdsValuesInKeys() ? k : connect(problem.v, valueTiles_)),
-      blocks(b, {.slots = blockSlots, .readers = holdsValuesInKeys() && loadsByTma(problem) ? 1 : tables.empty() ? 2 : 3, .trails = true},
-             {{b.i32(-1)}, b.i32(0), b.i32(0), b.i32(0), b.i32(0), {queries.filler().tile, &problem}}),
+      k(connect(problem.k, keyTiles_)),
+      v(holdsValuesInKeys() ? k : connect(problem.v, valueTiles_)),
+      blocks(
+          b,
+          {.slots = blockSlots,
+           .readers = holdsValuesInKeys() && loadsByTma(problem) ? 1
+                      : tables.empty()                           ? 2
+                                                                 : 3,
+           .trails = true},
+          {{b.i32(-1)}, b.i32(0), b.i32(0), b.i32(0), b.i32(0), {queries.filler().tile, &problem}}),
       held(b, {.slots = schedule.stages, .readers = 1}, {{}, false}) {
   if (!tables.empty())
     entries.emplace(b,
@@ -86,7 +102,9 @@ Pipeline::StreamTiles Pipeline::allocate(const HeadsTensor &tensor) {
 Stream Pipeline::connect(const HeadsTensor &tensor, const StreamTiles &tiles) {
   const bool isKeys = &tensor == &problem.k;
   const ChannelShape shape{.slots = schedule.stages,
-                           .readers = isKeys && !holdsValuesInKeys() ? schedule.consumers() : allConsumers(problem, schedule),
+                           .readers = isKeys && !holdsValuesInKeys()
+                                          ? schedule.consumers()
+                                          : allConsumers(problem, schedule),
                            .leads = schedule.overlapTiles && !isKeys,
                            .trails = schedule.overlapTiles && isKeys};
   Stream stream{tensor, isKeys, {b, shape, {{b.i32(0)}, isKeys || problem.isWide()}, tiles.ready}};
@@ -107,7 +125,8 @@ int Pipeline::sharedBytes(const AttentionProblem &problem, const HopperSchedule 
 
 /// A thread has few columns, so that what depends on the channel alone, such as RoPE's frequency,
 /// is seldom computed.
-void Pipeline::computeQuery(const QueryTile &tile, const Cursor &cursor, Val warp, Val barrier) const {
+void Pipeline::computeQuery(const QueryTile &tile, const Cursor &cursor, Val warp,
+                            Val barrier) const {
   constexpr Layout layout{tile::warpSize, 16, 4};
   constexpr int rows = 8;
   loadQuery(b, problem, tile, {warp * warpRows, (warp + 1) * warpRows, rows, rows, layout},
@@ -121,7 +140,8 @@ void Pipeline::write(const TileMessage &message, Val warp, const Partial &part, 
   const QueryTile &tile = message.tile;
   const Val firstRow = warp * warpRows;
   const auto writeWhole = [&] {
-    writeResult(b, problem, tile, tile.rows(problem, b.rowIndices(firstRow, warpRows, fragment)), part, firstChannel);
+    writeResult(b, problem, tile, tile.rows(problem, b.rowIndices(firstRow, warpRows, fragment)),
+                part, firstChannel);
   };
   if (!splits)
     return writeWhole();
@@ -129,9 +149,11 @@ void Pipeline::write(const TileMessage &message, Val warp, const Partial &part, 
     const Parts parts(b, *splits);
     parts.store(tile, message.destination, part, firstRow, firstChannel);
     const int rows = sharedBarrier ? warpRows / 2 : warpRows;
-    parts.foldSegment(tile, message.destination, firstRow + (firstChannel == 0 ? 0 : rows), rows, [&] {
-      b.barrier(sharedBarrier.value_or(0), sharedBarrier ? 2 * tile::warpgroupSize : tile::warpSize);
-    });
+    parts.foldSegment(tile, message.destination, firstRow + (firstChannel == 0 ? 0 : rows), rows,
+                      [&] {
+                        b.barrier(sharedBarrier.value_or(0),
+                                  sharedBarrier ? 2 * tile::warpgroupSize : tile::warpSize);
+                      });
   });
 }
 
