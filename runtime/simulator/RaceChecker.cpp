@@ -14,7 +14,9 @@ using enum AccessKind;
 constexpr Moment never{0, ~uint32_t{0}};
 
 bool isRead(AccessKind kind) { return kind == Read || kind == MatrixRead || kind == TensorRead; }
-bool isCopy(AccessKind kind) { return kind == CopyWrite || kind == TensorWrite || kind == TensorRead; }
+bool isCopy(AccessKind kind) {
+  return kind == CopyWrite || kind == TensorWrite || kind == TensorRead;
+}
 
 /// TMA and wgmma go through the async proxy, which sees ordinary writes only after a fence.
 bool needsProxyFence(AccessKind earlier, AccessKind later) {
@@ -23,8 +25,8 @@ bool needsProxyFence(AccessKind earlier, AccessKind later) {
 }
 
 const char *nameOf(AccessKind kind) {
-  constexpr const char *names[] = {"read",           "wgmma read", "write",        "atomic",
-                                   "cp.async write", "TMA write", "TMA read", "mbarrier.init"};
+  constexpr const char *names[] = {"read",           "wgmma read", "write",    "atomic",
+                                   "cp.async write", "TMA write",  "TMA read", "mbarrier.init"};
   return names[static_cast<int>(kind)];
 }
 

@@ -1,5 +1,5 @@
-// cp.async, and TMA's loads and additions. The bytes move at once; the race checker keeps everyone off them until
-// the copy is known to have ended.
+// cp.async, and TMA's loads and additions. The bytes move at once; the race checker keeps everyone
+// off them until the copy is known to have ended.
 #include "runtime/simulator/Cluster.h"
 #include "runtime/simulator/TensorMap.h"
 #include "runtime/simulator/instructions/Address.h"
@@ -201,7 +201,8 @@ Action bulkCopy(Decoder &decoder) {
 }
 
 Action bulkAdd(Decoder &decoder) {
-  for (const char *modifier : {"async", "bulk", "global", "shared::cta", "bulk_group", "add", "f32"})
+  for (const char *modifier :
+       {"async", "bulk", "global", "shared::cta", "bulk_group", "add", "f32"})
     decoder.require(modifier);
   decoder.expectScalars(3);
   return [](Warp &warp, const Instruction &in, Mask mask) {
@@ -241,11 +242,14 @@ Action decodeCopy(Decoder &decoder) {
   const bool isBulk = decoder.take("bulk");
   const Queues queues = isBulk ? &Warp::bulkCopies : &Warp::copies;
   if (decoder.take("commit_group"))
-    return [queues](Warp &warp, const Instruction &, Mask mask) { commitGroup(warp, queues, mask); };
+    return
+        [queues](Warp &warp, const Instruction &, Mask mask) { commitGroup(warp, queues, mask); };
   if (decoder.take("wait_group")) {
     decoder.ignore({"read"});
     return [queues, left = static_cast<uint32_t>(decoder.immediate(0))](
-               Warp &warp, const Instruction &, Mask mask) { waitForGroups(warp, queues, mask, left); };
+               Warp &warp, const Instruction &, Mask mask) {
+      waitForGroups(warp, queues, mask, left);
+    };
   }
   if (isBulk)
     return bulkCopy(decoder);
