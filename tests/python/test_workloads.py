@@ -46,9 +46,9 @@ def test_after_preparing_no_call_compiles_or_outgrows_the_bound(place):
         workspace = torch.empty(bound, dtype=torch.uint8)
         assert treadle.attention(*tensors, **options, workspace=workspace).isfinite().all()
     assert 0 < max(needs) < bound
-    # The most is for a call that may have long requests, and splits them at fixed points.
+    # The bound is for a decode, and beside it long requests that are split at fixed points.
     options |= {"page_table": torch.zeros(2, 4096, dtype=torch.int32), "batch_invariant": True}
-    assert 0.9 * bound < treadle.workspace_bytes(treadle.attention, *tensors, **options) <= bound
+    assert needs[0] + treadle.workspace_bytes(treadle.attention, *tensors, **options) == bound
 
 
 def test_every_field_describes_the_kernel_of_that_call():

@@ -2,13 +2,10 @@
 
 #include "templates/attention/parts/Epilogue.h"
 
-#include <limits>
-
 namespace treadle::templates {
 namespace {
 
 constexpr Layout rowLayout = PartRows::layout;
-constexpr double noTop = -std::numeric_limits<double>::infinity();
 constexpr int smallGroup = 3;
 
 int columnsOf(const AttentionProblem &problem, const WarpTiling &schedule) {
@@ -85,7 +82,7 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
   const tile::RegsType values = b_.regs(b_.f32Type(), 1, columns_, rowLayout);
   const tile::RegsType onePerLane =
       b_.regs(b_.f32Type(), tile::warpSize, 1, {tile::warpSize, 1, 1});
-  Partial all{b_.broadcast(0.0, values), b_.f32(noTop), b_.f32(0)};
+  Partial all{b_.broadcast(0.0, values), b_.f32(hidden), b_.f32(0)};
   for (const attn::KeyReduction kind : kinds_)
     all.terms.push_back(b_.f32(identityOf(kind)));
   const auto countFrom = [&](Val first) { return min(group.count - first, rowsPerRound()); };
@@ -103,7 +100,7 @@ Partial SplitMerge::mergeGroup(Val row, const Splits &group, Val starter) {
   readOwn(b_.i32(0));
   b_.forRange(0, group.count, rowsPerRound(), {all.variables(), ownTop, ownSum}, [&](Val first) {
     const Val count = countFrom(first);
-    const Val top = select(b_.lane() < count, ownTop, noTop);
+    const Val top = select(b_.lane() < count, ownTop, hidden);
     const Val second = rowAddress(group.worker(first + 1), row, starter);
     const Val stride = toI64(group.stride * (2 * schedule_.rows * format_.bytes()));
     std::vector<Val> rows;

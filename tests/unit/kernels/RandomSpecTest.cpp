@@ -202,7 +202,7 @@ TEST_P(RandomSpecTest, GradientsOfOtherClausesMatchTheReference) {
 
 auto seeds() {
   int first = fromEnvironment("TREADLE_TEST_SEED", 0);
-  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 40));
+  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 60));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(), testing::PrintToStringParamName());

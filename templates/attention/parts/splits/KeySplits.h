@@ -54,7 +54,7 @@ public:
             const TileOrder &order, const Formula &workers, int leastBlocks);
 
   /// Whether this call cuts keys at fixed points. Only kernels for a cache of pages can, since the
-  /// code for it takes ptxas a seventh longer.
+  /// code for it adds to every compile.
   bool canCutSegments() const { return problem.k.hasPages(); }
   Formula cutsSegments() const {
     return canCutSegments() ? AttentionProblem::isBatchInvariant() : 0;
