@@ -7,6 +7,7 @@
 #include "compiler/lowering/Passes.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Schedule.h"
+#include "dialect/attn/Attn.h"
 #include "dialect/tile/Tile.h"
 #include "runtime/Fail.h"
 
@@ -41,7 +42,7 @@ public:
         [&](mlir::Diagnostic &diagnostic) { diagnostics_ += diagnostic.str() + "\n"; });
     module_ = mlir::parseSourceString<mlir::ModuleOp>(spec.text(), &context_);
     check(static_cast<bool>(module_));
-    run([](mlir::OpPassManager &passes) {
+    run(*module_, [](mlir::OpPassManager &passes) {
       passes.addPass(createDeriveBoundsPass());
       passes.addPass(createFactorScorePass());
     });
@@ -51,11 +52,42 @@ public:
   mlir::ModuleOp module() { return *module_; }
   mlir::Operation *kernel() { return &module_->getBody()->front(); }
 
-  void run(llvm::function_ref<void(mlir::OpPassManager &)> addPasses, bool verify = true) {
+  void run(mlir::ModuleOp module, llvm::function_ref<void(mlir::OpPassManager &)> addPasses,
+           bool verify = true) {
     mlir::PassManager passes(&context_);
     passes.enableVerifier(verify);
     addPasses(passes);
-    check(mlir::succeeded(passes.run(*module_)));
+    check(mlir::succeeded(passes.run(module)));
+  }
+
+  mlir::ModuleOp lower(mlir::ModuleOp module, const Target &target) {
+    // Verifying thousands of scalar ops after each pass is slow. LLVM's verifier sees the result.
+    run(
+        module,
+        [&](mlir::OpPassManager &passes) {
+          passes.addPass(createTileToNvvmPass(target));
+          addScalarsToLlvmPasses(passes);
+        },
+        false);
+    return module;
+  }
+
+  /// Each launch is lowered while LLVM works on the earlier ones, so the largest goes first.
+  std::string emit(const Target &target) {
+    auto launches = llvm::to_vector(module_->getOps<tile::KernelOp>());
+    auto order = llvm::to_vector(llvm::seq(launches.size()));
+    llvm::sort(order, [&](size_t a, size_t b) {
+      return launches[a].getSharedBytes() > launches[b].getSharedBytes();
+    });
+    std::vector<std::future<std::string>> entries(launches.size());
+    for (const size_t index : order) {
+      mlir::OwningOpRef alone(mlir::ModuleOp::create(module_->getLoc()));
+      for (auto function : module_->getOps<attn::FunctionOp>())
+        alone->push_back(function.clone());
+      launches[index]->moveBefore(alone->getBody(), alone->end());
+      entries[index] = emitPtx(lower(*alone, target), target);
+    }
+    return joinPtx(entries);
   }
 
   void verify() { check(mlir::succeeded(mlir::verify(*module_))); }
@@ -97,23 +129,19 @@ Variant compile(const Spec &spec, const CompileRequest &partialRequest) {
 
   schedule.replaceKernel();
   pipeline.verify();
-  pipeline.run([](mlir::OpPassManager &passes) { passes.addPass(mlir::createCSEPass()); }, false);
+  pipeline.run(
+      pipeline.module(), [](mlir::OpPassManager &passes) { passes.addPass(mlir::createCSEPass()); },
+      false);
   if (pipeline.reached(Stage::Tile))
     return variant;
 
   compileExternFunctions(pipeline.module(), spec, target, request.cudaDirectory);
   variant.plan = planOf(pipeline.module());
-  // Verifying thousands of scalar ops after each pass is slow. LLVM's verifier sees the result.
-  pipeline.run(
-      [&](mlir::OpPassManager &passes) {
-        passes.addPass(createTileToNvvmPass(target));
-        addScalarsToLlvmPasses(passes);
-      },
-      false);
-  std::function<void(const std::string &)> observeLlvm;
-  if (request.observe)
-    observeLlvm = [&](const std::string &text) { request.observe(Stage::Llvm, text); };
-  variant.ptx = emitPtx(pipeline.module(), target, observeLlvm);
+  if (request.observe) {
+    const mlir::OwningOpRef whole(pipeline.module().clone());
+    request.observe(Stage::Llvm, printLlvm(pipeline.lower(*whole, target), target));
+  }
+  variant.ptx = pipeline.emit(target);
   if (request.observe && request.lastStage == Stage::Ptx)
     request.observe(Stage::Ptx, variant.ptx);
   return variant;

@@ -114,7 +114,7 @@ private:
     const ScratchSizes &sizes = run.scratchSizes();
     if (!launches)
       return sizes.workspace;
-    const uint64_t supplied = callersWorkspace(options, call, sizes.workspace);
+    const uint64_t supplied = callersWorkspace(options, call, sizes);
     const Scratch::Lease scratch(gpu.scratch(), options.stream, supplied != 0 ? 0 : sizes.workspace,
                                  sizes.counters);
     try {

@@ -73,6 +73,35 @@ public:
   }
 };
 
+/// It shares nothing with MLIR's context.
+struct Translation {
+  Translation(mlir::ModuleOp module, const Target &target)
+      : machine(machineFor(target)), ir(mlir::translateModuleToLLVMIR(module, context, "treadle")) {
+    if (!ir)
+      fail(ErrorKind::Internal, "the kernel could not be translated to LLVM IR");
+    ir->setTargetTriple(machine->getTargetTriple());
+    ir->setDataLayout(machine->createDataLayout());
+    for (llvm::Function &function : *ir)
+      annotateInlinePtx(function);
+  }
+
+  std::string emit() const {
+    // No optimisation pipeline: ptxas does that work again, and knows the cost in registers.
+    SelectedPasses passes;
+    passes.add(llvm::createEarlyCSEPass());
+    llvm::SmallString<0> ptx;
+    llvm::raw_svector_ostream stream(ptx);
+    if (machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::AssemblyFile))
+      fail(ErrorKind::Internal, "LLVM cannot emit PTX");
+    passes.run(*ir);
+    return avoidAssemblerFaults(ptx.str());
+  }
+
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::TargetMachine> machine;
+  std::unique_ptr<llvm::Module> ir;
+};
+
 } // namespace
 
 void registerLlvmTranslation(mlir::DialectRegistry &registry) {
@@ -81,33 +110,24 @@ void registerLlvmTranslation(mlir::DialectRegistry &registry) {
   mlir::registerNVVMDialectTranslation(registry);
 }
 
-std::string emitPtx(mlir::ModuleOp module, const Target &target,
-                    const std::function<void(const std::string &)> &observeLlvm) {
-  llvm::LLVMContext context;
-  const std::unique_ptr<llvm::Module> ir =
-      mlir::translateModuleToLLVMIR(module, context, "treadle");
-  if (!ir)
-    fail(ErrorKind::Internal, "the kernel could not be translated to LLVM IR");
-  const std::unique_ptr<llvm::TargetMachine> machine = machineFor(target);
-  ir->setTargetTriple(machine->getTargetTriple());
-  ir->setDataLayout(machine->createDataLayout());
-  for (llvm::Function &function : *ir)
-    annotateInlinePtx(function);
-  if (observeLlvm) {
-    std::string text;
-    llvm::raw_string_ostream(text) << *ir;
-    observeLlvm(text);
-  }
+std::string printLlvm(mlir::ModuleOp module, const Target &target) {
+  std::string text;
+  llvm::raw_string_ostream(text) << *Translation(module, target).ir;
+  return text;
+}
 
-  // No optimisation pipeline: ptxas does that work again, and knows the cost in registers.
-  SelectedPasses passes;
-  passes.add(llvm::createEarlyCSEPass());
-  llvm::SmallString<0> ptx;
-  llvm::raw_svector_ostream stream(ptx);
-  if (machine->addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::AssemblyFile))
-    fail(ErrorKind::Internal, "LLVM cannot emit PTX");
-  passes.run(*ir);
-  return avoidAssemblerFaults(ptx.str());
+std::future<std::string> emitPtx(mlir::ModuleOp module, const Target &target) {
+  return std::async(&Translation::emit, std::make_unique<Translation>(module, target));
+}
+
+std::string joinPtx(std::span<std::future<std::string>> modules) {
+  std::string joined;
+  for (std::future<std::string> &module : modules) {
+    const std::string text = module.get();
+    // All have the same directives and declarations before their entries.
+    joined += text.substr(joined.empty() ? 0 : text.find(".visible .entry"));
+  }
+  return joined;
 }
 
 } // namespace treadle

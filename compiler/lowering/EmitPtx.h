@@ -2,7 +2,8 @@
 
 #include "runtime/device/Targets.h"
 
-#include <functional>
+#include <future>
+#include <span>
 #include <string>
 
 namespace mlir {
@@ -14,9 +15,14 @@ namespace treadle {
 
 void registerLlvmTranslation(mlir::DialectRegistry &registry);
 
-/// Takes a module in the LLVM and NVVM dialects through LLVM's NVPTX back end. `observeLlvm`, if
-/// set, receives the LLVM IR that the back end is given.
-std::string emitPtx(mlir::ModuleOp module, const Target &target,
-                    const std::function<void(const std::string &)> &observeLlvm);
+/// The LLVM IR of a module in the LLVM and NVVM dialects, as the back end is given it.
+std::string printLlvm(mlir::ModuleOp module, const Target &target);
+
+/// Takes such a module through LLVM's NVPTX back end, on another thread. The module is not needed
+/// once this returns.
+std::future<std::string> emitPtx(mlir::ModuleOp module, const Target &target);
+
+/// One PTX module with the entries of all these, which `emitPtx` made for one target.
+std::string joinPtx(std::span<std::future<std::string>> modules);
 
 } // namespace treadle

@@ -71,6 +71,7 @@ Plan planOf(ModuleOp module) {
            "bytes that a launch can pass; use fewer tensors, or split the kernel",
            launch.entry, maxParameterBytes);
     growTo(plan.workspaceBytes, kernel.getWorkspaceBytes());
+    growTo(plan.spareBytes, kernel.getSpareBytes());
     growTo(plan.counterBytes, kernel.getCounterBytes());
   }
   return plan;

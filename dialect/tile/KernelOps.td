@@ -6,9 +6,9 @@ include "dialect/tile/TileBase.td"
 def Tile_KernelOp : Tile_CheckedOp<"kernel", [IsolatedFromAbove, NoTerminator, SingleBlock]> {
   let summary = "One launch";
   let description = [{
-    `blocks`, `workspaceBytes` and `counterBytes` are formulas of the launch plan. `blocksPerSm`
-    limits the registers of a thread so that as many blocks fit. Each `clusterSize` neighbouring
-    blocks run at the same time, and can share rings.
+    `blocks`, `workspaceBytes`, `spareBytes` and `counterBytes` are formulas of the launch plan.
+    `blocksPerSm` limits the registers of a thread so that as many blocks fit. Each `clusterSize`
+    neighbouring blocks run at the same time, and can share rings.
 
     With `startsEarly`, which needs Hopper, the launch takes part in programmatic dependent launch.
     Its blocks may start while the stream's last kernel runs. They first wait for its results, and
@@ -17,6 +17,7 @@ def Tile_KernelOp : Tile_CheckedOp<"kernel", [IsolatedFromAbove, NoTerminator, S
   let arguments = (ins StrAttr:$name, I32Attr:$threads, I32Attr:$blocksPerSm,
                        I32Attr:$sharedBytes, StrAttr:$blocks,
                        DefaultValuedStrAttr<StrAttr, "0">:$workspaceBytes,
+                       DefaultValuedStrAttr<StrAttr, "0">:$spareBytes,
                        DefaultValuedStrAttr<StrAttr, "0">:$counterBytes,
                        DefaultValuedAttr<I32Attr, "1">:$clusterSize, UnitAttr:$startsEarly);
   let regions = (region SizedRegion<1>:$bodyRegion);

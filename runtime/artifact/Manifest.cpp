@@ -67,6 +67,7 @@ void visitFields(Visitor &visit, Record &record) {
   } else if constexpr (std::is_same_v<T, Plan>) {
     visit("launches", record.launches);
     visit("workspace_bytes", record.workspaceBytes);
+    visit("spare_bytes", record.spareBytes);
     visit("counter_bytes", record.counterBytes);
   } else if constexpr (std::is_same_v<T, Launch>) {
     visit("entry", record.entry);

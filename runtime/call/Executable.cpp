@@ -141,6 +141,7 @@ Executable::Run::Run(Executable &executable, FormulaInputs &inputs)
   frame_->sizes.run(inputs);
   sizes_.workspace = inRange(frame_->sizes[program.workspaceBytes], 0, twoTo(48), "the workspace");
   sizes_.counters = inRange(frame_->sizes[program.counterBytes], 0, twoTo(48), "the counters");
+  sizes_.spare = inRange(frame_->sizes[program.spareBytes], 0, twoTo(48), "the workspace");
 }
 
 Executable::Run::~Run() = default;

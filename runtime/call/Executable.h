@@ -10,6 +10,8 @@ namespace treadle::runtime {
 struct ScratchSizes {
   size_t workspace = 0;
   size_t counters = 0;
+  /// As in Plan.
+  size_t spare = 0;
 };
 
 /// Thread-safe.

@@ -41,7 +41,8 @@ LaunchProgram::Map addMap(Program &program, const TensorMapRecipe &recipe, uint3
 
 LaunchProgram::LaunchProgram(const Interface &interface, const Plan &plan)
     : sizes(interface, Program::Scope::Device), workspaceBytes(sizes.add(plan.workspaceBytes)),
-      counterBytes(sizes.add(plan.counterBytes)), values(interface, Program::Scope::Launch) {
+      spareBytes(sizes.add(plan.spareBytes)), counterBytes(sizes.add(plan.counterBytes)),
+      values(interface, Program::Scope::Launch) {
   for (const Launch &launch : plan.launches) {
     if (launch.threads < 1 || launch.threads > 1024 || launch.sharedBytes < 0 ||
         launch.clusterSize < 1 || launch.clusterSize > 8)

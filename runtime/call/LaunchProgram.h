@@ -34,6 +34,7 @@ struct LaunchProgram {
   /// Apart from the rest, which needs the addresses of the memory whose sizes this gives.
   Program sizes;
   Slot workspaceBytes;
+  Slot spareBytes;
   Slot counterBytes;
   Program values;
   std::vector<Entry> entries;

@@ -45,7 +45,7 @@ size_t simulate(KernelSource &source, BoundCall &call, std::string_view target,
     return sizes.workspace;
 
   // All ones is NaN in every float type, so a read of what was never written shows.
-  const uint64_t supplied = callersWorkspace(options, call, sizes.workspace);
+  const uint64_t supplied = callersWorkspace(options, call, sizes);
   const sim::GuardedMemory ownWorkspace(supplied != 0 ? 0 : sizes.workspace, std::byte{0xff});
   const uint64_t workspace = supplied != 0 ? supplied : ownWorkspace.address();
   const sim::GuardedMemory counters(sizes.counters, std::byte{0});

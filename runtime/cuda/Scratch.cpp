@@ -9,6 +9,7 @@ namespace {
 
 /// The driver does not say when a stream is destroyed, so the number of sets needs a bound.
 constexpr size_t maxStreams = 128;
+constexpr size_t maxKeptCounters = 1024;
 
 size_t roundUp(size_t bytes) {
   constexpr size_t alignment = 256;
@@ -117,7 +118,7 @@ Scratch::Buffers *Scratch::buffersOfStream(CUstream stream) {
   return &streams_.add(std::move(added), matches).buffers;
 }
 
-Scratch::Buffers &Scratch::buffersOfCapture(CUstream stream) {
+Scratch::Buffers &Scratch::buffersOfCapture(CUstream stream, bool hasWorkspace) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
@@ -128,6 +129,9 @@ Scratch::Buffers &Scratch::buffersOfCapture(CUstream stream) {
     driver_.raise(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "use the stream");
 
   const std::scoped_lock lock(mutex_);
+  if (const std::pair key{capture, stream};
+      !hasWorkspace && (keptCounters_.size() < maxKeptCounters || keptCounters_.contains(key)))
+    return *keptCounters_.try_emplace(key, std::make_unique<Buffers>()).first->second;
   std::shared_ptr<ForGraph> chosen;
   for (const auto &known : graphs_) {
     if (!known->inUse) {
@@ -184,8 +188,8 @@ Scratch::Lease::Lease(Scratch &scratch, void *stream, size_t workspaceBytes, siz
   if (workspaceBytes == 0 && counterBytes == 0)
     return;
   const bool captured = driver_.isCapturing(stream_);
-  Buffers *buffers =
-      captured ? &scratch.buffersOfCapture(stream_) : scratch.buffersOfStream(stream_);
+  Buffers *buffers = captured ? &scratch.buffersOfCapture(stream_, workspaceBytes != 0)
+                              : scratch.buffersOfStream(stream_);
   if (!buffers) {
     allocateForThisCall(workspaceBytes, scratch.context_);
     return;

@@ -2,12 +2,15 @@
 //
 // Work on one stream is ordered, so each stream keeps one set of buffers, and kernels leave the
 // counters zero. A graph may be replayed on any stream, beside any other, so each capture gets a
-// set of its own, which is reused only after the graph is destroyed.
+// set of its own, which is reused only after the graph is destroyed. Learning of that takes a user
+// object, for which the driver adds 2 us to each launch of the graph. So counters alone, which are
+// small, are kept for good instead.
 #pragma once
 
 #include "runtime/cuda/Driver.h"
 #include "runtime/support/GrowingList.h"
 
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -59,7 +62,7 @@ private:
 
   /// Null once there are too many streams to keep buffers for.
   Buffers *buffersOfStream(CUstream stream);
-  Buffers &buffersOfCapture(CUstream stream);
+  Buffers &buffersOfCapture(CUstream stream, bool hasWorkspace);
   void grow(Buffers &buffers, size_t workspaceBytes, size_t counterBytes,
             std::optional<CUstream> onlyUser);
   CUdeviceptr allocate(size_t bytes);
@@ -73,6 +76,7 @@ private:
   GrowingList<ForStream> streams_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<ForGraph>> graphs_;
+  std::map<std::pair<cuuint64_t, CUstream>, std::unique_ptr<Buffers>> keptCounters_;
   std::atomic<CUdeviceptr> zeroBlock_ = 0;
 };
 

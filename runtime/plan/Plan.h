@@ -119,6 +119,8 @@ struct Plan {
   Formula workspaceBytes = "0";
   /// The size of `$counters`, which must be zero before a call. The kernels leave it zero.
   Formula counterBytes = "0";
+  /// A caller's workspace may be short by this much. The runtime then uses memory of its own.
+  Formula spareBytes = "0";
 };
 
 /// What the compiler makes of one spec, target and set of trait values.

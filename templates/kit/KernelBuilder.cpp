@@ -20,7 +20,7 @@ KernelBuilder::KernelBuilder(Plan &plan, StringRef name, int threads, int blocks
                              const Formula &blocks)
     : tile::Builder(plan.module().getContext()), plan_(plan), blocks_(blocks) {
   ir().setInsertionPointToEnd(plan.module().getBody());
-  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks.text(), "0", "0", 1);
+  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks.text(), "0", "0", "0", 1);
   ir().createBlock(&kernel_.getBodyRegion());
 }
 

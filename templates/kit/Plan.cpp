@@ -12,6 +12,12 @@ Formula Plan::Arena::reserve(const std::string &name, const Formula &size) {
   return buffer->second;
 }
 
+Formula Plan::spareWorkspace(const std::string &name, const Formula &bytes) {
+  if (!workspace_.buffers.contains(name))
+    spareBytes_ = spareBytes_ + bytes;
+  return workspace(name, bytes);
+}
+
 TensorArgument Plan::tensor(const std::string &name, int itemBytes,
                             const std::vector<Formula> &shape, const Formula &isNeeded) {
   std::vector<Formula> strides;
@@ -26,6 +32,7 @@ TensorArgument Plan::tensor(const std::string &name, int itemBytes,
 void Plan::finish() {
   auto last = mlir::cast<tile::KernelOp>(module_.getBody()->back());
   last.setWorkspaceBytes(workspace_.bytes.value_or(0).text());
+  last.setSpareBytes(spareBytes_.text());
   last.setCounterBytes(counters_.bytes.value_or(0).text());
 }
 

@@ -21,6 +21,8 @@ public:
   Formula workspace(const std::string &name, const Formula &bytes) {
     return workspace_.reserve(name, bytes);
   }
+  /// Likewise, but a caller's workspace may lack the room. The runtime then uses its own.
+  Formula spareWorkspace(const std::string &name, const Formula &bytes);
   /// A contiguous tensor in such a buffer. It takes no room in calls where `isNeeded` is 0.
   TensorArgument tensor(const std::string &name, int itemBytes, const std::vector<Formula> &shape,
                         const Formula &isNeeded = 1);
@@ -42,6 +44,7 @@ private:
 
   mlir::ModuleOp module_;
   Arena workspace_{Formula::scalar("$workspace")};
+  Formula spareBytes_ = 0;
   Arena counters_{Formula::scalar("$counters")};
 };
 

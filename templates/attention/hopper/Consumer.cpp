@@ -4,12 +4,14 @@
 namespace treadle::templates {
 namespace {
 
+constexpr int groupRows = warpsPerGroup * warpRows;
+
 class Consumer {
 public:
   Consumer(const Pipeline &pipeline, Val warp)
       : p_(pipeline), b_(pipeline.b), problem_(pipeline.problem), schedule_(pipeline.schedule),
         turns_(b_, schedule_.pingPong ? schedule_.consumers() : 1, warp / warpsPerGroup),
-        firstQueryBarrier_(b_.reserveBarriers(schedule_.consumers())), warp_(warp),
+        firstGroupBarrier_(b_.reserveBarriers(schedule_.consumers())), warp_(warp),
         group_(warp / warpsPerGroup), tileCursor_(b_), cursor_(b_), block_{b_.i32(0)},
         weights_(b_, problem_, warpRows, schedule_.slack) {}
 
@@ -53,7 +55,7 @@ private:
   /// A tile's first step, beside the last product and the epilogue of the `finished` tile, if any.
   void firstStep(const QueryTile &tile, const TileMessage *finished) {
     if (!problem_.copiesQuery())
-      p_.computeQuery(tile, tileCursor_, warp_, firstQueryBarrier_ + group_);
+      p_.computeQuery(tile, tileCursor_, warp_, firstGroupBarrier_ + group_);
     const Scoring ofTile = scoringOf(rowsOf(tile));
     const Val pendingS = startQK();
     const Val pendingO = finished ? startPV() : Val();
@@ -61,8 +63,9 @@ private:
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
     const Weights earlier =
         std::exchange(weights_, Weights(b_, problem_, warpRows, schedule_.slack));
-    const Val S = finishQK(pendingS);
-    const Val P = weights_.weigh(S, firstKey(), block_.masked(), scoring, true);
+    Val P = finishQK(pendingS);
+    b_.when(hasRows(tile), {P, weights_.variables()},
+            [&] { P = weights_.weigh(P, firstKey(), block_.masked(), scoring, true); });
     const Val earlierO = finished ? finishPV(pendingO) : Val();
     P_ = b_.convert(scoring.thin(P, firstKey()), problem_.operandType);
     if (finished)
@@ -71,7 +74,25 @@ private:
     endStep();
   }
 
+  /// For a warpgroup that has none of the tile's rows. It only keeps the others going.
+  void skipStep() {
+    block_ = p_.k.ready[cursor_].wait().block;
+    p_.v.ready[cursor_.previous()].wait();
+    if (const auto &entries = p_.entries)
+      (*entries)[cursor_].wait();
+    turns_.take();
+    turns_.pass();
+    b_.barrier(firstGroupBarrier_ + group_, tile::warpgroupSize);
+    releaseKeys();
+    p_.v.ready[cursor_.previous()].release(tile::warpgroupSize);
+    endStep();
+  }
+
   void laterSteps(const QueryTile &tile) {
+    const Val isIdle = !hasRows(tile);
+    b_.loop(
+        {cursor_.variables(), block_.word}, [&] { return isIdle && !block_.isLast(); },
+        [&] { skipStep(); });
     const QueryRows rows = rowsOf(tile);
     const Scoring scoring = scoringOf(rows);
     b_.loop(running(), [&] { return !block_.isLast(); }, [&] { step(rows, scoring); });
@@ -113,7 +134,6 @@ private:
   }
 
   Val startQK() {
-    constexpr int groupRows = warpsPerGroup * warpRows;
     block_ = p_.k.ready[cursor_].wait().block;
     const Val Q = b_.viewRows(p_.queries[tileCursor_].tile(), group_ * groupRows, groupRows);
     turns_.take();
@@ -124,9 +144,13 @@ private:
     if (const auto &entries = p_.entries)
       (*entries)[cursor_].wait();
     const Val S = b_.mmaWait(pending);
+    releaseKeys();
+    return S;
+  }
+
+  void releaseKeys() {
     p_.k.ready[cursor_].release(tile::warpgroupSize);
     b_.when(block_.isLast(), [&] { p_.queries[tileCursor_].release(tile::warpgroupSize); });
-    return S;
   }
 
   Val startPV() {
@@ -148,7 +172,15 @@ private:
   }
 
   void write(const TileMessage &message, const Weights &weights, Val O) {
-    p_.write(message, warp_, weights.finish(O, Scoring(b_, problem_, rowsOf(message.tile))));
+    b_.when(hasRows(message.tile), [&] {
+      p_.write(message, warp_, weights.finish(O, Scoring(b_, problem_, rowsOf(message.tile))));
+    });
+  }
+
+  Val hasRows(const QueryTile &tile) const {
+    const Val firstRow = group_ * groupRows;
+    return tile.firstToken + (firstRow + (groupRows - 1)) / tile.pack >= 0 &&
+           tile.firstToken + firstRow / tile.pack < tile.request.qLen;
   }
 
   Scoring scoringOf(const QueryRows &rows) {
@@ -168,7 +200,7 @@ private:
   const AttentionProblem &problem_;
   const HopperSchedule &schedule_;
   Turns turns_;
-  int firstQueryBarrier_;
+  int firstGroupBarrier_;
   Val warp_, group_;
   Cursor tileCursor_, cursor_;
   KeyBlock block_;

@@ -5,16 +5,30 @@
 namespace treadle::templates {
 namespace {
 
+int consumerRegisters(const BackwardProblem &problem, const Sweep &sweep,
+                      const SweepTiling &tiling) {
+  const int ofOther = std::min(problem.q.paddedDim(), problem.v.paddedDim()) / 2;
+  return registersOf(problem, sweep, tiling.columns) - (pairsGroups(tiling) ? ofOther : 0);
+}
+
+/// The follower of a pair has only G, and tables and weights would need more.
+bool canPair(const BackwardProblem &problem, const Sweep &sweep) {
+  return sweep.sumsDots && sweep.sumsWeights && !sweep.sumsTables &&
+         !problem.differentiatesWeights();
+}
+
 /// Producers, then consumers. They have no bodies yet.
 std::vector<Role> rolesOf(const BackwardProblem &problem, const Sweep &sweep,
                           const SweepTiling &tiling) {
-  constexpr int few = 32, usual = 40, many = 56, spare = 8;
-  const Role consumers{.warpgroups = tiling.rows / warpgroupRows};
+  constexpr int fewest = 24, few = 32, usual = 40, many = 56, spare = 8;
+  const Role consumers{.warpgroups = consumersOf(tiling)};
   if (consumers.warpgroups == 3)
     return {{.registers = few}, consumers};
+  const bool isBusy = problem.q.isRagged() || problem.k.isRagged() ||
+                      !problem.op.getBounds().getOps<attn::ReadRangeOp>().empty();
   std::vector<Role> roles{{.registers = many}, consumers};
-  if (registersOf(problem, sweep, tiling.columns) + spare > registersOfLast(roles))
-    roles.front().registers = usual;
+  if (consumerRegisters(problem, sweep, tiling) + spare > registersOfLast(roles))
+    roles.front().registers = sweep.addsToQueries && !isBusy ? fewest : usual;
   return roles;
 }
 
@@ -25,7 +39,7 @@ int sharedBytes(const BackwardProblem &problem, const Sweep &sweep, const SweepT
 }
 
 bool fits(const BackwardProblem &problem, const Sweep &sweep, const SweepTiling &tiling) {
-  return registersOf(problem, sweep, tiling.columns) <=
+  return consumerRegisters(problem, sweep, tiling) <=
              registersOfLast(rolesOf(problem, sweep, tiling)) &&
          sharedBytes(problem, sweep, tiling) <= problem.target.sharedBytesPerBlock;
 }
@@ -34,7 +48,7 @@ bool fits(const BackwardProblem &problem, const Sweep &sweep, const SweepTiling 
 bool nearlyFitsInRegisters(const BackwardProblem &problem, const Sweep &sweep,
                            const SweepTiling &tiling) {
   constexpr int margin = 32;
-  return registersOf(problem, sweep, tiling.columns) - margin <=
+  return consumerRegisters(problem, sweep, tiling) - margin <=
          registersOfLast(rolesOf(problem, sweep, tiling));
 }
 
@@ -58,9 +72,16 @@ void deepen(const BackwardProblem &problem, const BackwardSchedule &s,
 
 HopperBackwardSchedule HopperBackward::choose(const Problem &problem) {
   Schedule s;
-  // Turns gain 4% with the widest heads, and lose 6% with narrow ones.
-  s.pingPong = problem.q.dim > 128;
   s.chooseColumns(problem, 128, std::bind_front(fits, std::cref(problem)));
+  if (s.dvColumns != 0) {
+    Schedule paired = s;
+    paired.dkRows = warpgroupRows;
+    paired.dkColumns = std::min(problem.mostColumnsOfScore(), 64);
+    paired.dvColumns = 0;
+    const Sweep keys = paired.sweeps(problem).back();
+    if (canPair(problem, keys) && fits(problem, keys, paired.tilingOf(keys)))
+      s = paired;
+  }
   // What shared memory is left goes first to fetching the next tile ahead.
   deepen(problem, s, {&s.dqBuffers, &s.dqStages});
   // Five products are quicker than seven or eight, even with some spills.
@@ -78,7 +99,11 @@ HopperBackwardSchedule HopperBackward::choose(const Problem &problem) {
 void HopperBackward::check(const Problem &problem, const Schedule &s, Rules &rules) {
   for (const Sweep &sweep : s.sweeps(problem)) {
     const SweepTiling tiling = s.tilingOf(sweep);
-    rules.require(tiling.rows == 128 || tiling.rows == 192, "rows must be 128 or 192");
+    if (!rules.require(
+            tiling.rows == 128 || tiling.rows == 192 ||
+                (pairsGroups(tiling) && canPair(problem, sweep)),
+            "rows must be 128 or 192, or 64 for a sweep that sums dK, dV and nothing else"))
+      return;
     rules.require(tiling.stages >= 2 && tiling.stages <= 4, "stages must be from 2 to 4");
     rules.require(tiling.buffers == 1 || tiling.buffers == 2, "buffers must be 1 or 2");
     if (!s.checkColumns(rules))
@@ -93,7 +118,8 @@ Axes HopperBackward::candidates(const Problem & /*problem*/, const Schedule & /*
   return {{"", "dq.columns=64 dq.stages=3", "dq.columns=96 dq.buffers=2",
            "dq.rows=192 dq.columns=64", "dq.rows=192 dq.columns=96"},
           {"", "dk.columns=48 dv.columns=0", "dk.columns=64", "dk.columns=96",
-           "dk.rows=192 dk.columns=64", "dk.columns=96 dk.buffers=1 dv.columns=128"},
+           "dk.rows=192 dk.columns=64", "dk.rows=64 dk.columns=64 dv.columns=0",
+           "dk.columns=96 dk.buffers=1 dv.columns=128"},
           {"ping_pong=1", "ping_pong=0"},
           {"", "fuse_dq=0"}};
 }
@@ -110,14 +136,20 @@ void HopperBackward::emit(const Problem &problem, const Schedule &s, Plan &plan)
     KernelBuilder b(
         plan, pass.launchName(sweep.name), threadsOf(roles), 1,
         min(Formula::smsLess(s.freeSms), SweepTiles::mostTiles(problem, sweep.side, tiling.rows)));
+    // The next launch would start early too, on the SMs that are to stay free.
+    b.kernel().setStartsEarly(s.freeSms == 0);
     const SweepPipeline pipeline(b, problem, sweep, tiling);
     b.syncBlock();
     roles.front().body = [&](Val warp) {
+      b.when(inRange(warp - 2, blockLoaders), [&] { emitBlockLoader(pipeline, pass, warp - 2); }, [&] {
       runOnePerWarp(b, warp,
                     {[&] { emitScheduler(pipeline, pass, s.cacheMegabytes); },
-                     [&] { emitLoader(pipeline, pass); }});
+                     [&] { emitTileLoader(pipeline, pass); }});});
     };
-    roles.back().body = [&](Val warp) { emitConsumer(pipeline, pass, s.pingPong, warp); };
+    const bool readsAhead = consumerRegisters(problem, sweep, tiling) + 8 <= registersOfLast(roles);
+    roles.back().body = [&](Val warp) {
+      emitConsumer(pipeline, pass, s.pingPong, readsAhead, warp);
+    };
     runRoles(b, roles);
   });
 }

@@ -1,7 +1,8 @@
 // The sweeps of a backward pass by TMA and wgmma. Each is a persistent kernel with specialised
 // warps:
 //
-//   scheduler warp --orders--> loader warp --tiles, blocks--> consumer warpgroups
+//   scheduler warp --orders--> two warps that load blocks --blocks--> consumer warpgroups
+//                          \-> a warp that loads tiles ----tiles---->
 #pragma once
 
 #include "templates/attention/parts/backward/Sweep.h"
@@ -9,8 +10,8 @@
 namespace treadle::templates {
 
 struct HopperBackwardSchedule : BackwardSchedule {
-  /// Warpgroups take turns at the tensor cores.
-  bool pingPong = true;
+  /// Warpgroups take turns at the tensor cores. That loses 6% with narrow heads.
+  bool pingPong = false;
   /// SMs that get no block, and so can run a transfer beside the kernel.
   int freeSms = 0;
 };

@@ -5,16 +5,36 @@
 namespace treadle::templates {
 namespace {
 
+using Share = WarpGradients::Share;
+
 class SweepConsumer {
 public:
-  SweepConsumer(const SweepPipeline &pipeline, const Backward &pass, bool takesTurns, Val warp)
-      : p_(pipeline), b_(pipeline.b), pass_(pass), sweep_(pipeline.sweep),
-        turns_(b_, takesTurns && !sweep_.addsToQueries ? pipeline.consumers() : 1,
+  SweepConsumer(const SweepPipeline &pipeline, const Backward &pass, bool takesTurns,
+                bool readsAhead, Val warp)
+      : p_(pipeline), b_(pipeline.b), pass_(pass), sweep_(pipeline.sweep), readsAhead_(readsAhead),
+        turns_(b_,
+               takesTurns && !sweep_.addsToQueries && !pairsGroups(p_.tiling) ? p_.consumers() : 1,
                warp / warpsPerGroup),
-        firstBarrier_(b_.reserveBarriers(pipeline.consumers())), firstOfDS_(b_.reserveBarriers(4)),
-        warp_(warp), group_(warp / warpsPerGroup), tileCursor_(b_), cursor_(b_) {}
+        firstBarrier_(b_.reserveBarriers(pipeline.consumers())),
+        firstOfPassing_(b_.reserveBarriers(4)),
+        warp_(pairsGroups(p_.tiling) ? warp % warpsPerGroup : warp), group_(warp / warpsPerGroup),
+        tileCursor_(b_), cursor_(b_) {}
 
   void run() {
+    if (pairsGroups(p_.tiling))
+      b_.when(
+          group_ == 0, [*this]() mutable { takeTiles(Share::Weights, &SweepConsumer::leadStep); },
+          [*this]() mutable { takeTiles(Share::Dots, &SweepConsumer::followStep); });
+    else
+      takeTiles(Share::All,
+                sweep_.addsToQueries ? &SweepConsumer::fusedStep : &SweepConsumer::step);
+  }
+
+private:
+  /// A step takes one block, and gives whether another follows.
+  using StepFunction = Val (SweepConsumer::*)(WarpGradients &);
+
+  void takeTiles(Share share, StepFunction takeStep) {
     turns_.begin();
     HeldTile next = p_.tiles.filler();
     b_.loop(
@@ -24,12 +44,12 @@ public:
           return next.exists();
         },
         [&] {
-          WarpGradients gradients(b_, pass_, sweep_, next.tile, warp_ * WarpGradients::rows);
+          WarpGradients gradients(b_, pass_, sweep_, next.tile, warp_ * WarpGradients::rows, share);
           if (sweep_.addsToQueries)
             clearSpoiltKeys(gradients);
-          b_.doWhile({gradients.variables(), cursor_.variables()}, [&] {
-            return sweep_.addsToQueries ? fusedStep(gradients, next.tile) : step(gradients);
-          });
+
+          b_.doWhile({gradients.variables(), cursor_.variables()},
+                     [&] { return (this->*takeStep)(gradients); });
           gradients.write();
           tileCursor_.advance();
         });
@@ -37,43 +57,70 @@ public:
       b_.addWait();
   }
 
-private:
-  /// One block, and whether another follows. The exponentials run beside the second product, and
+  /// The exponentials run beside the second product, and
   /// the rest beside the products of the other warpgroups:
   ///
   ///   S = A1 B1^T      dP = A2 B2^T
   ///   P = exp(logit(S) - LSE)      dS = P (dP - delta) logit'(S)
   ///   sum of weights += P B2      sum of dots += dS B1
   Val step(WarpGradients &gradients) {
-    const auto slot = p_.blocks[cursor_];
-    const LoadedBlock loaded = slot.wait();
+    const LoadedBlock loaded = p_.blocks[cursor_].wait();
     turns_.take();
     const Val pendingS = b_.mmaAsyncTransposed(A(0), B(0));
     const Val pendingDP = sweep_.needsDP() ? b_.mmaAsyncTransposed(A(1), B(1)) : Val();
     turns_.pass();
-    WarpGradients::Step step = gradients.weigh(b_.mmaWait(pendingS), loaded.block,
-                                               {loaded.isExtreme != 0, statistic(0), statistic(1)});
+    WarpGradients::Step step =
+        gradients.weigh(b_.mmaWait(pendingS), loaded.block, columnsOf(loaded));
     const Val dP = sweep_.needsDP() ? b_.mmaWait(pendingDP) : Val();
-    const Val isLast = loaded.block.block.isLast();
-    b_.when(isLast, [&] { p_.tiles[tileCursor_].release(tile::warpgroupSize); });
+    releaseTileAfter(loaded);
     gradients.differentiate(step, dP);
     sum(gradients, step);
-    slot.release(tile::warpgroupSize);
-    cursor_.advance();
-    return !isLast;
+    return endStep(loaded);
+  }
+
+  /// Where dK and dV do not fit in one warpgroup's registers, a pair shares the four products:
+  ///
+  ///   leader     S = K Q^T      P = exp(logit(S) - LSE)      G = P logit'(S)      dV += P dO
+  ///   follower   dP = V dO^T    dS = G (dP - delta)                               dK += dS Q
+  Val leadStep(WarpGradients &gradients) {
+    const LoadedBlock loaded = p_.blocks[cursor_].wait();
+    const Val S = b_.mmaWait(b_.mmaAsyncTransposed(held(0), B(0)));
+    releaseTileAfter(loaded);
+    WarpGradients::Step step = gradients.weigh(S, loaded.block, columnsOf(loaded));
+    gradients.differentiate(step, {});
+    const Val pendingDV = b_.mmaAsync(step.weights, B(1), gradients.ofWeights);
+    b_.store(step.G, passed());
+    b_.barrier(firstOfPassing_ + p_.blocks[cursor_].index(), 2 * tile::warpgroupSize, true);
+    gradients.ofWeights = b_.mmaWait(pendingDV);
+    return endStep(loaded);
+  }
+
+  Val followStep(WarpGradients &gradients) {
+    const LoadedBlock loaded = p_.blocks[cursor_].wait();
+    const Val pendingDP = b_.mmaAsyncTransposed(held(1), B(1));
+    b_.barrier(firstOfPassing_ + p_.blocks[cursor_].index(), 2 * tile::warpgroupSize);
+    WarpGradients::Step step =
+        gradients.follow(b_.load(passed(), fragment), loaded.block, columnsOf(loaded));
+    const Val dP = b_.mmaWait(pendingDP);
+    releaseTileAfter(loaded);
+    gradients.differentiate(step, dP);
+    gradients.ofDots = b_.mmaWait(b_.mmaAsync(step.dS, B(0), gradients.ofDots));
+    return endStep(loaded);
   }
 
   /// A block of queries, with the fifth product. Each warpgroup takes a piece of dQ, for which it
   /// needs the other's dS too. dV runs while dS is made, and dK while dQ is sent:
   ///
   ///   dV += P^T dO      dQ += dS K      dK += dS^T Q
-  Val fusedStep(WarpGradients &gradients, const SweepTile &tile) {
-    const auto slot = p_.blocks[cursor_];
-    const LoadedBlock loaded = slot.wait();
+  Val fusedStep(WarpGradients &gradients) {
+    const LoadedBlock loaded = p_.blocks[cursor_].wait();
+    WarpGradients::Columns columns = columnsOf(loaded);
+    // Once the products have started, they leave shared memory little time for this.
+    if (readsAhead_)
+      columns.offsetAhead = columns.offset();
     const Val pendingS = b_.mmaAsyncTransposed(A(0), B(0));
     const Val pendingDP = b_.mmaAsyncTransposed(A(1), B(1));
-    WarpGradients::Step step = gradients.weigh(b_.mmaWait(pendingS), loaded.block,
-                                               {loaded.isExtreme != 0, statistic(0), statistic(1)});
+    WarpGradients::Step step = gradients.weigh(b_.mmaWait(pendingS), loaded.block, columns);
     Val pendingDV;
     const auto startDV = [&] {
       if (pendingDV.isAbsent() && !step.weights.isAbsent())
@@ -89,18 +136,26 @@ private:
     if (sweep_.sumsWeights)
       gradients.ofWeights = b_.mmaWait(pendingDV);
     const Val dQ = b_.mmaWait(pendingDQ);
-    const Val isLast = loaded.block.block.isLast();
-    b_.when(isLast, [&] { p_.tiles[tileCursor_].release(tile::warpgroupSize); });
-    piece.add(b_, *pass_.querySums, loaded.block.tokens(tile, p_.tiling.columns), dQ,
+    releaseTileAfter(loaded);
+    piece.add(b_, *pass_.querySums, loaded.block.tokens(gradients.tile(), p_.tiling.columns), dQ,
               b_.slot(p_.stagedDQ, warp_));
     gradients.ofDots = b_.mmaWait(pendingDK);
-    slot.release(tile::warpgroupSize);
+    return endStep(loaded);
+  }
+
+  void releaseTileAfter(const LoadedBlock &loaded) {
+    b_.when(loaded.block.block.isLast(),
+            [&] { p_.tiles[tileCursor_].release(tile::warpgroupSize); });
+  }
+
+  Val endStep(const LoadedBlock &loaded) {
+    p_.blocks[cursor_].release(tile::warpgroupSize);
     cursor_.advance();
-    return !isLast;
+    return !loaded.block.block.isLast();
   }
 
   /// Each slot of dS has a barrier for each warpgroup, at which the other arrives.
-  Val barrierOfDS(Val group) { return firstOfDS_ + 2 * cursor_.parity() + group; }
+  Val barrierOfDS(Val group) { return firstOfPassing_ + 2 * cursor_.parity() + group; }
 
   void share(Val dS) {
     b_.store(dS, ownRows(b_.slot(p_.dS, cursor_.parity())));
@@ -145,6 +200,10 @@ private:
   }
   Val A(int index) { return b_.viewRows(held(index), group_ * warpgroupRows, warpgroupRows); }
   Val B(int index) { return b_.slot(p_.buffers.streamed[index], p_.blocks[cursor_].index()); }
+  Val passed() { return ownRows(b_.slot(p_.passed, p_.blocks[cursor_].index())); }
+  WarpGradients::Columns columnsOf(const LoadedBlock &loaded) {
+    return {loaded.isExtreme != 0, statistic(0), statistic(1)};
+  }
   std::function<Val()> statistic(int which) {
     return [this, which] {
       const Val row = p_.statistic(p_.blocks[cursor_].index(), which);
@@ -156,16 +215,18 @@ private:
   KernelBuilder &b_;
   const Backward &pass_;
   const Sweep &sweep_;
+  bool readsAhead_;
   Turns turns_;
-  int firstBarrier_, firstOfDS_;
+  int firstBarrier_, firstOfPassing_;
   Val warp_, group_;
   Cursor tileCursor_, cursor_;
 };
 
 } // namespace
 
-void emitConsumer(const SweepPipeline &pipeline, const Backward &pass, bool takesTurns, Val warp) {
-  SweepConsumer(pipeline, pass, takesTurns, warp).run();
+void emitConsumer(const SweepPipeline &pipeline, const Backward &pass, bool takesTurns,
+                  bool readsAhead, Val warp) {
+  SweepConsumer(pipeline, pass, takesTurns, readsAhead, warp).run();
 }
 
 } // namespace treadle::templates

@@ -3,7 +3,7 @@
 namespace treadle::templates {
 namespace {
 
-constexpr int orderSlots = 4, statisticRows = 8;
+constexpr int orderSlots = 8, statisticRows = 8;
 
 HeldTile noTile(KernelBuilder &b, const AttentionProblem &problem, Side side) {
   const Val zero = b.i32(0);
@@ -23,6 +23,35 @@ void load(KernelBuilder &b, const Backward &pass, const SweepTile &tokens, llvm:
   for (const auto [map, target] : llvm::zip_equal(maps, targets))
     slot.copyBox(map, {tokens.request.startOf(tokens.side) + tokens.first, tokens.head, outer},
                  target);
+}
+
+llvm::SmallVector<Val> mapsOf(KernelBuilder &b, const Backward &pass, llvm::ArrayRef<Val> buffers,
+                              Side side) {
+  llvm::SmallVector<Val> maps;
+  for (const auto [buffer, tensor] : llvm::zip(buffers, pass.operandsOf(side)))
+    maps.push_back(b.tensorMap(tensor->boxesOf(buffer.shared().getRows())));
+  return maps;
+}
+
+llvm::SmallVector<Val> inSlot(KernelBuilder &b, llvm::ArrayRef<Val> buffers, Val slot) {
+  return llvm::map_to_vector(buffers, [&](Val buffer) { return b.slot(buffer, slot); });
+}
+
+/// `follow` is given each order, and its place among them.
+void forEachOrder(const SweepPipeline &pipeline, const Variables &assigned,
+                  llvm::function_ref<void(const BlockOrder &, const Cursor &)> follow) {
+  KernelBuilder &b = pipeline.b;
+  Cursor cursor(b);
+  b.doWhile({assigned, cursor.variables()}, [&] {
+    BlockOrder order = pipeline.orders[cursor].wait();
+    // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
+    for (Val *word : order.variables().all())
+      *word = b.shuffle(*word, 0);
+    pipeline.orders[cursor].release(tile::warpSize);
+    b.when(order.block.block.exists(), assigned, [&] { follow(order, cursor); });
+    cursor.advance();
+    return order.block.block.exists();
+  });
 }
 
 } // namespace
@@ -48,13 +77,15 @@ SweepPipeline::SweepPipeline(KernelBuilder &b, const BackwardProblem &problem, c
       stagedDQ(sweep.addsToQueries ? b.alloc(b.f32Type(), QuerySums::groupRows, pieceOfDQ,
                                              consumers() * warpsPerGroup)
                                    : Val()),
+      passed(pairsGroups(tiling) ? b.alloc(b.f32Type(), tiling.rows, tiling.columns, tiling.stages)
+                                 : Val()),
       tiles(b, {.slots = tiling.buffers, .readers = consumers(), .trails = true},
             noTile(b, problem, sweep.side)),
-      orders(b, {.slots = orderSlots, .readers = 1, .trails = true},
+      orders(b, {.slots = orderSlots, .readers = blockLoaders + 1, .trails = true},
              {{{b.i32(-1)}, b.i32(0)}, tiles.filler()}),
       blocks(b, {.slots = tiling.stages, .readers = consumers()},
              {orders.filler().block, b.i32(0), sweep.side == Side::Keys}),
-      uncleared(b, {.slots = tiling.stages, .readers = 1}, blocks.filler()) {}
+      uncleared(b, {.slots = blockLoaders, .readers = 1}, blocks.filler()) {}
 
 void emitScheduler(const SweepPipeline &pipeline, const Backward &pass, int cacheMegabytes) {
   KernelBuilder &b = pipeline.b;
@@ -92,30 +123,22 @@ void emitScheduler(const SweepPipeline &pipeline, const Backward &pass, int cach
   pipeline.orders.close(cursor);
 }
 
-void emitLoader(const SweepPipeline &pipeline, const Backward &pass) {
+void emitBlockLoader(const SweepPipeline &pipeline, const Backward &pass, Val parity) {
   KernelBuilder &b = pipeline.b;
   const Side side = pipeline.sweep.side;
-  const auto mapsOf = [&](llvm::ArrayRef<Val> buffers, Side of) {
-    llvm::SmallVector<Val> maps;
-    for (const auto [buffer, tensor] : llvm::zip(buffers, pass.operandsOf(of)))
-      maps.push_back(b.tensorMap(tensor->boxesOf(buffer.shared().getRows())));
-    return maps;
-  };
-  const auto inSlot = [&](llvm::ArrayRef<Val> buffers, Val slot) {
-    return llvm::map_to_vector(buffers, [&](Val buffer) { return b.slot(buffer, slot); });
-  };
-  const auto heldMaps = mapsOf(pipeline.buffers.held, side);
-  const auto streamedMaps = mapsOf(pipeline.buffers.streamed, opposite(side));
-  Cursor cursor(b), tileCursor(b), unclearedCursor(b);
+  const auto maps = mapsOf(b, pass, pipeline.buffers.streamed, opposite(side));
+  // Each loader keeps to one slot of this channel.
+  Cursor unclearedCursor(b);
+  b.when(parity == 1, unclearedCursor.variables(), [&] { unclearedCursor.advance(); });
 
-  const auto loadBlock = [&](const BlockOrder &order) {
+  const auto loadBlock = [&](const BlockOrder &order, const Cursor &cursor) {
     const SweepTile &tile = order.owner.tile;
     const SweepTile tokens = order.block.tokens(tile, pipeline.tiling.columns);
     const BlockSurvey survey(b, pass, pipeline.sweep, pipeline.tiling, tile, order.block);
     const LoadedBlock loaded{
         {survey.block, order.block.head}, toI32(survey.isExtreme), side == Side::Keys};
     const auto slot = pipeline.blocks[cursor];
-    const auto targets = inSlot(pipeline.buffers.streamed, slot.index());
+    const auto targets = inSlot(b, pipeline.buffers.streamed, slot.index());
     slot.acquire();
     if (side == Side::Keys) {
       b.store(survey.offset, pipeline.statistic(slot.index(), 0));
@@ -123,41 +146,37 @@ void emitLoader(const SweepPipeline &pipeline, const Backward &pass) {
       b.syncWarp();
     }
     const auto clearFirst = [&] {
-      load(b, pass, tokens, streamedMaps, targets, pipeline.uncleared[unclearedCursor], loaded);
+      load(b, pass, tokens, maps, targets, pipeline.uncleared[unclearedCursor], loaded);
       pipeline.uncleared[unclearedCursor].wait();
-      unclearedCursor.advance();
+      for (int loader = 0; loader < blockLoaders; ++loader)
+        unclearedCursor.advance();
       survey.clear(targets);
       b.fence();
       b.syncWarp();
       slot.commit(loaded);
     };
     b.when(survey.needsClearing, unclearedCursor.variables(), clearFirst,
-           [&] { load(b, pass, tokens, streamedMaps, targets, slot, loaded); });
+           [&] { load(b, pass, tokens, maps, targets, slot, loaded); });
   };
+  forEachOrder(pipeline, unclearedCursor.variables(), [&](const BlockOrder &order, const Cursor &cursor) {
+    b.when(cursor.parity() == parity, unclearedCursor.variables(), [&] { loadBlock(order, cursor); });
+  });
+}
 
+void emitTileLoader(const SweepPipeline &pipeline, const Backward &pass) {
+  KernelBuilder &b = pipeline.b;
+  const auto maps = mapsOf(b, pass, pipeline.buffers.held, pipeline.sweep.side);
+  Cursor tileCursor(b);
   Val startsTile = b.boolean(true);
-  const Variables running{cursor.variables(), tileCursor.variables(), unclearedCursor.variables(),
-                          startsTile};
-  b.doWhile(running, [&] {
-    BlockOrder order = pipeline.orders[cursor].wait();
-    // ptxas keeps coordinates in uniform registers only if it knows that these are uniform.
-    for (Val *word : order.variables().all())
-      *word = b.shuffle(*word, 0);
-    pipeline.orders[cursor].release(tile::warpSize);
-    b.when(order.block.block.exists(), running, [&] {
-      loadBlock(order);
-      // The tile comes second, because its buffer may be the later to come free.
-      b.when(startsTile, tileCursor.variables(), [&] {
-        const auto slot = pipeline.tiles[tileCursor];
-        slot.acquire();
-        load(b, pass, order.owner.tile, heldMaps, inSlot(pipeline.buffers.held, slot.index()), slot,
-             order.owner);
-        tileCursor.advance();
-      });
-      startsTile = order.block.block.isLast();
-      cursor.advance();
+  forEachOrder(pipeline, {tileCursor.variables(), startsTile}, [&](const BlockOrder &order, const Cursor &) {
+    b.when(startsTile, tileCursor.variables(), [&] {
+      const auto slot = pipeline.tiles[tileCursor];
+      slot.acquire();
+      load(b, pass, order.owner.tile, maps, inSlot(b, pipeline.buffers.held, slot.index()), slot,
+           order.owner);
+      tileCursor.advance();
     });
-    return order.block.block.exists();
+    startsTile = order.block.block.isLast();
   });
   pipeline.tiles.close(tileCursor);
 }

@@ -364,6 +364,21 @@ TEST_F(Cuda, TheFirstCallMayBeCapturedAndEachGraphOwnsItsScratch) {
   EXPECT_EQ(driver.liveAllocations, 4);
 }
 
+TEST_F(Cuda, AGraphWithTheCallersWorkspaceKeepsItsCountersForGood) {
+  CUstream stream = newStream();
+  alignas(16) std::array<std::byte, 4096> memory{};
+  const CallOptions options{
+      .stream = stream, .workspace = memory.data(), .workspaceBytes = memory.size()};
+  constexpr size_t mostKept = 1024;
+  std::set<uint64_t> counters;
+  for (size_t i = 0; i < mostKept + 3; ++i)
+    capture(stream, [&] {
+      counters.insert(watch(options).counters);
+      counters.insert(watch(options).counters);
+    });
+  EXPECT_EQ(counters.size(), mostKept + 1) << "later graphs give theirs back";
+}
+
 TEST_F(Cuda, NothingBreaksACapture) {
   std::vector<Kernel> old;
   for (int i = 0; i < 100; ++i)

@@ -121,13 +121,18 @@ private:
 /// `work` is a warp's, which has `rowsOfWarp` of the tile's rows.
 void emitTileLaunch(const Backward &pass, const std::string &name, Side side, int rowsOfWarp,
                     llvm::function_ref<void(KernelBuilder &, const SweepTile &)> work) {
-  constexpr int allHeads = 1024;
+  constexpr int sectionMegabytes = 16;
   const int rows = warps * rowsOfWarp;
   KernelBuilder b(pass.plan, pass.launchName(name), warps * warpSize, 1,
                   SweepTiles::blocksFor(pass.problem, side, rows));
-  SweepTiles tiles(b, pass.problem, side, rows, allHeads);
-  b.forRange(b.blockId(), tiles.count(), b.blockCount(), tiles.variables(),
-             [&](Val number) { work(b, tiles.at(number)); });
+  b.kernel().setStartsEarly(pass.problem.target.isHopper);
+  SweepTiles tiles(b, pass.problem, side, rows, sectionMegabytes);
+  // Backwards, so that it starts with what a sweep has left in L2, and ends with what one needs
+  // first.
+  const bool reverses = !pass.problem.tensorOf(side).isRagged();
+  b.forRange(b.blockId(), tiles.count(), b.blockCount(), tiles.variables(), [&](Val number) {
+    work(b, tiles.at(reverses ? tiles.count() - 1 - number : number));
+  });
   b.keepRolled();
 }
 

@@ -37,7 +37,7 @@ bool recomputesRowValues(const BackwardProblem &problem, const Sweep &sweep) {
 } // namespace
 
 WarpGradients::WarpGradients(KernelBuilder &b, const Backward &pass, const Sweep &sweep,
-                             const SweepTile &tile, Val firstRow)
+                             const SweepTile &tile, Val firstRow, Share share)
     : b_(b), pass_(pass), problem_(pass.problem), sweep_(sweep), tile_(tile), firstRow_(firstRow),
       rows_(b.rowIndices(firstRow, rows, fragment)), score_(b, problem_.op.getScore()),
       scale_(b, problem_.op.getScale()), keep_(b, problem_.op.getKeep()),
@@ -62,9 +62,9 @@ WarpGradients::WarpGradients(KernelBuilder &b, const Backward &pass, const Sweep
   for (Expression *expression :
        {&score_, &scale_, &keep_, &dropout_, &derivative_, &weights_, &dWeights_})
     expression->hoist(bindings_);
-  if (sweep.sumsDots)
+  if (sweep.sumsDots && share != Share::Weights)
     ofDots = b.splat(0.0, rows, problem_.q.paddedDim(), fragment);
-  if (sweep.sumsWeights)
+  if (sweep.sumsWeights && share != Share::Dots)
     ofWeights = b.splat(0.0, rows, problem_.v.paddedDim(), fragment);
 }
 
@@ -133,10 +133,10 @@ std::pair<Val, Val> WarpGradients::logSoftmax(Step &step, const SweepTile &token
       usual->assume(factor, b_.f32(1));
     }
   const auto usually = [&] {
-    return logWeights(usualScore, usualDerivative, bindings,
-                      [&, shift = offsetOf(columns)](Val value, Val scale) {
-                        return distributedFma(value, scale * log2e, shift);
-                      });
+    const Val shift = columns.offsetAhead.isAbsent() ? offsetOf(columns) : columns.offsetAhead;
+    return logWeights(usualScore, usualDerivative, bindings, [&](Val value, Val scale) {
+      return distributedFma(value, scale * log2e, shift);
+    });
   };
   const auto carefully = [&] {
     const Val lse = ofQueries ? lse_ : ofColumns(tokens, problem_.lse, width);
@@ -161,20 +161,35 @@ std::pair<Val, Val> WarpGradients::logSoftmax(Step &step, const SweepTile &token
   return {powers, slopes};
 }
 
+std::map<Coordinate, Val> WarpGradients::firstsOf(const SweepTile &tokens) const {
+  if (sweep_.side == Side::Queries)
+    return {{Coordinate::KPos, tokens.first}};
+  return {{Coordinate::QRow, tokens.first},
+          {Coordinate::QPos, tile_.request.kvLen - tile_.request.qLen + tokens.first}};
+}
+
+WarpGradients::Step WarpGradients::follow(Val G, const SweepBlock &block,
+                                          const Columns &columns) const {
+  const int width = G.regs().getColumns();
+  Step step{.bindings = bindings_, .hidesSome = b_.boolean(true), .G = G, .delta = columns.delta};
+  step.bindings.coordinates[Coordinate::QHead] = block.head;
+  for (const auto &[which, first] : firstsOf(block.tokens(tile_, width)))
+    step.bindings.coordinates[which] = b_.columnIndices(first, width, fragment);
+  return step;
+}
+
 WarpGradients::Step WarpGradients::weigh(Val S, const SweepBlock &block, const Columns &columns) {
   const bool ofQueries = sweep_.side == Side::Queries;
   const int width = S.regs().getColumns();
   const SweepTile tokens = block.tokens(tile_, width);
   const Val indices = b_.columnIndices(0, width, fragment);
-  std::map<Coordinate, Val> firsts{{ofQueries ? Coordinate::KPos : Coordinate::QRow, tokens.first}};
+  const std::map<Coordinate, Val> firsts = firstsOf(tokens);
   Step step{.bindings = bindings_, .delta = columns.delta};
   Bindings &bindings = step.bindings;
-  if (ofQueries) {
+  if (ofQueries)
     step.delta = [this] { return delta_; };
-  } else {
-    firsts[Coordinate::QPos] = tile_.request.kvLen - tile_.request.qLen + tokens.first;
+  else
     bindings.coordinates[Coordinate::QHead] = block.head;
-  }
   Expression score = score_, derivative = derivative_;
   score.readColumnsOnce(bindings, firsts, width);
   derivative.readColumnsOnce(bindings, firsts, width);
@@ -242,12 +257,12 @@ WarpGradients::Step WarpGradients::weigh(Val S, const SweepBlock &block, const C
 void WarpGradients::differentiate(Step &step, Val dP) const {
   const Val stays = dropout_.empty() ? Val() : dropout_.evaluate(dropout_.result(0), step.bindings);
   // A hidden key's V may be anything.
-  if (sweep_.needsDP())
+  if (!dP.isAbsent())
     b_.when(step.hidesSome, dP, [&] {
       dP = select((sweep_.sumsTables || problem_.differentiatesWeights() ? step.P : step.G) == 0, 0,
                   dP);
     });
-  if (sweep_.sumsWeights && step.weights.isAbsent()) {
+  if (!ofWeights.isAbsent() && step.weights.isAbsent()) {
     Val weights = step.P;
     if (problem_.op.hasWeightFactor())
       weights =
@@ -255,7 +270,7 @@ void WarpGradients::differentiate(Step &step, Val dP) const {
     step.weights =
         b_.convert(dropout_.empty() ? weights : select(stays, weights, 0), problem_.operandType);
   }
-  if (!sweep_.needsDP())
+  if (dP.isAbsent())
     return;
   const auto thinned = [&] {
     return dropout_.empty() ? dP : select(stays, dP, 0) * dropout_.hoisted(dropout_.result(1));
@@ -351,14 +366,14 @@ void WarpGradients::write() const {
     tile_.write(b_, pass_.rowValues[index], rows_,
                 reweigh(problem_.op.keyReductions()[index], value, ofRow));
   const auto times = [&](Val factor) { return select(ofRow == 0, 0, ofRow * factor); };
-  if (sweep_.sumsDots) {
+  if (!ofDots.isAbsent()) {
     const Val factor = scalesLast_ ? times(derivative_.hoisted(derivative_.result(1))) : ofRow;
     if (!ofQueries)
       writeSum(pass_.dKey.value_or(pass_.gradientOf("k")), pass_.dKey ? "" : "d_k", ofDots, factor);
     else
       writeSum(pass_.dQuery.value_or(pass_.gradientOf("q")), "", ofDots, factor);
   }
-  if (sweep_.sumsWeights) {
+  if (!ofWeights.isAbsent()) {
     const Val factor = dropout_.empty() ? ofRow : times(dropout_.hoisted(dropout_.result(1)));
     if (!ofQueries)
       writeSum(pass_.dValue.value_or(pass_.gradientOf("v")),

@@ -10,14 +10,19 @@ class WarpGradients {
 public:
   static constexpr int rows = 16;
 
+  /// Which of the sweep's sums the warp keeps. Two warps may have the same rows, and one each.
+  enum class Share : uint8_t { All, Weights, Dots };
+
   /// `firstRow` counts from the tile's first.
   WarpGradients(KernelBuilder &b, const Backward &pass, const Sweep &sweep, const SweepTile &tile,
-                Val firstRow);
+                Val firstRow, Share share = Share::All);
 
   /// What a block of queries brings along, from its BlockSurvey. Each gives a row of a fragment.
   struct Columns {
     Val isExtreme;
     std::function<Val()> offset, delta;
+    /// If not absent, what `offset` gives.
+    Val offsetAhead;
   };
   /// One block, between `weigh` and `differentiate`.
   struct Step {
@@ -40,16 +45,21 @@ public:
   /// gets NaN. All the warps of the tile call `publish`, or none.
   void clearSpoiltKeys(Val keys, int tileRows, llvm::function_ref<void()> publish);
   Step weigh(Val S, const SweepBlock &block, const Columns &columns);
-  /// `dP` is absent if the sweep does not need it.
+  /// In place of `weigh`, given the G that another warp has computed.
+  Step follow(Val G, const SweepBlock &block, const Columns &columns) const;
+  /// `dP` is absent if the warp does not need it.
   void differentiate(Step &step, Val dP) const;
   void write() const;
 
+  const SweepTile &tile() const { return tile_; }
   Variables variables();
 
   /// The caller adds dS B1 to the one, and P B2 to the other.
   Val ofDots, ofWeights;
 
 private:
+  /// The coordinates of the first column of a block.
+  std::map<attn::Coordinate, Val> firstsOf(const SweepTile &tokens) const;
   /// In base 2, and the factors of their derivative that belong in dS.
   std::pair<Val, Val> logWeights(const Expression &score, const Expression &derivative,
                                  const Bindings &bindings,

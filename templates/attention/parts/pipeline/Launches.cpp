@@ -33,7 +33,8 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
     emitPlan(*splits);
   }
   KernelBuilder b(plan, problem.op.getName().str() + "_prefill", threadsOf(roles), 1, blocks);
-  b.kernel().setStartsEarly(true);
+  // The next launch would start early too, on the SMs that are to stay free.
+  b.kernel().setStartsEarly(s.freeSms == 0);
   const Pipeline pipeline(b, problem, s, splits ? &*splits : nullptr);
   b.syncBlock();
 

@@ -37,8 +37,8 @@ KeySplits::KeySplits(Plan &plan, const AttentionProblem &problem, const Tiling &
       hasRoom(2 * leastBlocks * keys <= problem.mostKeys()),
       // Fixed points make more pieces, most of them with a decode's few rows.
       mostPieces(workers * select(cutsSegments(), 16 * waves, waves)),
-      pieces_(plan.workspace("pieces", select(hasRoom, (1 + mostPieces) * pieceBytes, 0))),
-      splitTiles_(plan.workspace("split tiles", select(hasRoom, 4 * mostRequests, 0))) {}
+      pieces_(plan.spareWorkspace("pieces", select(hasRoom, (1 + mostPieces) * pieceBytes, 0))),
+      splitTiles_(plan.spareWorkspace("split tiles", select(hasRoom, 4 * mostRequests, 0))) {}
 
 Destination KeySplits::ofSegment(KernelBuilder &b, Val isFirst, Val isLast) const {
   const auto kind = [&](Destination::Kind kind) { return b.i32(kind); };

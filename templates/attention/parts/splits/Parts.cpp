@@ -15,7 +15,7 @@ Val firstValidRow(const QueryTile &tile) { return max(-tile.firstToken, 0) * til
 Parts::Parts(KernelBuilder &b, const KeySplits &splits)
     : b_(b), splits_(splits), problem_(splits.problem), format_(b, problem_),
       columns_(roundUp(problem_.v.dim, PartRows::layout.columnStep())),
-      address_(splits.plan.workspace(
+      address_(splits.plan.spareWorkspace(
           "parts of tiles",
           (select(splits.hasRoom, splits.plannedRows(), 0) +
            select(splits.cutsSegments(), splits.workers * (2 * splits.grid.rows), 0)) *
