@@ -15,7 +15,7 @@ from treadle._dtypes import dtype_name
 from treadle._native import AHEAD, ALIBI, BEHIND, CAUSAL, CAUSAL_ALIBI, SINKS, SOFTCAP
 from treadle.vllm._clauses import all_clauses, clauses_of
 from treadle.vllm._metadata import Mask, TreadleMetadata
-from treadle.vllm._serving import FP8_DTYPES, Need, check_engine, decline, example, need_of
+from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
 
 _IN_SPAN = "spans[0, q.start + q.row] <= k.pos <= spans[1, q.start + q.row]"
 
@@ -55,8 +55,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         self._may_look_ahead = attn_type != AttentionType.DECODER or (
             config.attention_config.use_non_causal
         )
-        #: By mask, the kernel and the arguments that never change.
-        self._calls: dict[Mask, tuple[treadle.Kernel, dict[str, Any]]] = {}
+        self._calls: dict[Mask, Call] = {}
 
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
         cache_dtype = self._fp8 or layer.dtype
@@ -70,7 +69,10 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             has_spans = self._model_has_spans and layer.use_mm_prefix
             masks += [Mask.CAUSAL, Mask.SPANS] if has_spans else [Mask.CAUSAL]
         pages = None if self._is_encoder else page_size
-        needs = [Need(self._spec(layer, mask, device)[0], pages) for mask in masks]
+        for mask in masks:
+            if mask not in self._calls:  # A graph may hold the tables of one made before.
+                self._calls[mask] = self._call(layer, mask, device)
+        needs = [Need(call.spec, pages) for call in self._calls.values()]
         if self._is_encoder:
             return needs
         k = example(1, self.num_kv_heads, self.head_size, dtype=layer.dtype)
@@ -111,7 +113,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             return f"{score} - slopes[q.head] * sqrt(max({BEHIND}, 0))"
         return (CAUSAL_ALIBI if mask is Mask.CAUSAL else ALIBI).format(score, "slopes[q.head]")
 
-    def _spec(self, layer: Any, mask: Mask, device: torch.device) -> tuple[str, dict[str, Any]]:
+    def _call(self, layer: Any, mask: Mask, device: torch.device) -> Call:
         """Numbers are arguments, so that layers that differ only in them share their code."""
         dtype, dim = dtype_name(layer.dtype, "dtype"), self.head_size
         storage = "ragged" if self._is_encoder else "paged"
@@ -148,7 +150,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if factors["v_scale"]:
             clauses.append("output out" + factors["v_scale"])
         text = attention_text(self.num_heads, dim, parameters, dtype, clauses)
-        return text, {name: value for name, _, value in parameters if value is not None}
+        return Call(text, {name: value for name, _, value in parameters if value is not None})
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """From `[pages, heads, page_size, 2 * dim]`."""
@@ -182,12 +184,10 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if step is None:  # vLLM is measuring the memory of the rest of the model.
             return output.zero_()
         mask = Mask.CAUSAL if step.mask is Mask.SPANS and not layer.use_mm_prefix else step.mask
-        if mask not in self._calls:
-            text, constants = self._spec(layer, mask, query.device)
-            self._calls[mask] = treadle.compile(text), constants
-        kernel, constants = self._calls[mask]
+        if mask not in self._calls:  # vLLM gave no sign of it at the start.
+            self._calls[mask] = self._call(layer, mask, query.device)
 
-        arguments = constants | self._scales(layer)
+        arguments: dict[str, Any] = self._scales(layer)
         if self._is_encoder:
             arguments["kv_starts"] = step.query_start_loc
         else:
@@ -197,8 +197,10 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             arguments["spans"] = step.spans
         if self.sinks is not None:
             arguments["sinks"] = self.sinks
-        return kernel(
-            *(query, key, value),
+        return self._calls[mask](
+            query,
+            k=key,
+            v=value,
             out=output,
             q_starts=step.query_start_loc,
             max_q_len=step.max_query_len,

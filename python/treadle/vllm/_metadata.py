@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from treadle.vllm._serving import decline, prepare
@@ -100,6 +101,9 @@ class TreadleMetadataBuilder(AttentionMetadataBuilder[TreadleMetadata]):
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> TreadleMetadata:
         """A graph keeps its kernel, so one that may get a prompt must be ready for its images."""
         metadata = self.build(0, common_attn_metadata)
+        if self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
+            # vLLM may capture this graph on decodes, and then replay it on one prompt.
+            metadata.max_query_len = metadata.num_actual_tokens
         takes_prompts = metadata.max_query_len > self._longest_decode
         if self._spans is not None and metadata.mask is Mask.CAUSAL and takes_prompts:
             metadata.mask = Mask.SPANS

@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 import treadle
 from treadle.vllm._clauses import all_clauses
 from treadle.vllm._mla_metadata import Piece, TreadleMLAMetadata
-from treadle.vllm._serving import FP8_DTYPES, Need, check_engine, decline, example, need_of
+from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
 
 _DECODE = """
 attention mla_decode({queries}, k: paged {cached}[1, {dim}], v: k[:{rank}],
@@ -24,6 +24,14 @@ attention mla_prefill(q: ragged {dtype}[{heads}, {dim}], k: ragged {dtype}[{head
                       v: ragged {dtype}[{heads}, {v_dim}], scale: f32, ahead: i32) -> {dtype} {{
   keep  k.pos <= q.pos + ahead
   score dot(q, k) * scale
+}}"""
+
+# PyTorch's copies between strided tensors move one element at a time.
+_JOIN = """
+transform mla_keys(own: ragged {dtype}[{heads}, {own}], shared: ragged {dtype}[{heads}, {shared}])
+    -> (left: ragged {dtype}[{heads}, {own}], right: ragged {dtype}[{heads}, {shared}]) {{
+  left  <- own
+  right <- shared
 }}"""
 
 
@@ -61,7 +69,7 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         self._query_dims = {"q": head_size}
         if kv_lora_rank % 64 == 0 and kv_lora_rank < head_size:
             self._query_dims = {"q": kv_lora_rank, "q_rest": head_size - kv_lora_rank}
-        self._decode_spec = _DECODE.format(
+        decode = _DECODE.format(
             queries=", ".join(
                 f"{name}: ragged {dtype}[{num_heads}, {dim}]"
                 for name, dim in self._query_dims.items()
@@ -72,11 +80,12 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             cached="e4m3" if self._fp8 else dtype,
             stepped=" * step" if self._fp8 else "",
         )
-        self._prefill_spec = _PREFILL.format(
-            dtype=dtype, heads=num_heads, dim=qk_head_dim, v_dim=v_head_dim
+        prefill = _PREFILL.format(dtype=dtype, heads=num_heads, dim=qk_head_dim, v_dim=v_head_dim)
+        self._decode, self._prefill = (Call(x, {"scale": self.scale}) for x in (decode, prefill))
+        self._join_spec = _JOIN.format(
+            dtype=dtype, heads=num_heads, own=qk_nope_head_dim, shared=qk_rope_head_dim
         )
-        self._decode = treadle.compile(self._decode_spec)
-        self._prefill = treadle.compile(self._prefill_spec)
+        self._join = treadle.compile(self._join_spec) if qk_rope_head_dim else None
 
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
         latent = example(1, 1, self.head_size, dtype=self._dtype)
@@ -89,8 +98,9 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         outputs = example(2, 1, self.num_heads, self.v_head_dim, dtype=self._dtype)
         return [
             write,
-            Need(self._decode_spec, page_size),
-            Need(self._prefill_spec),
+            Need(self._decode.spec, page_size),
+            Need(self._prefill.spec),
+            *([Need(self._join_spec)] if self._join else []),
             need_of(treadle.merge, outputs, example(2, 1, self.num_heads, dtype=torch.float32)),
         ]
 
@@ -134,7 +144,6 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         out = self._decode(
             **dict(zip(self._query_dims, parts, strict=False)),
             k=kv_c_and_k_pe_cache.unsqueeze(2),
-            scale=self.scale,
             step=layer._k_scale.reshape(()),
             q_starts=decode.query_start_loc,
             kv_lens=decode.seq_lens,
@@ -167,22 +176,31 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
 
     def _expand(self, cache: Tensor, piece: Piece, k_scale: Tensor) -> tuple[Tensor, Tensor]:
         if self._fp8:
-            stored = cache.view(torch.uint8)[piece.pages, piece.offsets].view(self._fp8)
-            latent = (stored.float() * k_scale).to(self._dtype)
+            stored = cache.view(torch.uint8).index_select(0, piece.pages).view(self._fp8)
+            latent = (stored.float() * k_scale).to(self._dtype).flatten(0, 1)
         else:
-            latent = cache[piece.pages, piece.offsets]
-        expanded = self.kv_b_proj(latent[:, : self.kv_lora_rank].contiguous())[0]
-        k, v = expanded.view(latent.shape[0], self.num_heads, -1).split(
+            latent = cache.index_select(0, piece.pages).flatten(0, 1)
+        expanded = self.kv_b_proj(latent[:, : self.kv_lora_rank])[0]
+        own, v = expanded.view(latent.shape[0], self.num_heads, -1).split(
             [self.qk_nope_head_dim, self.v_head_dim], -1
         )
-        rotated = latent[:, None, self.kv_lora_rank :].expand(-1, self.num_heads, -1)
-        return torch.cat([k, rotated], -1), v
+        if self._join is None:
+            return own, v
+        shared = latent[:, None, self.kv_lora_rank :].expand(-1, self.num_heads, -1)
+        dims = [own.shape[-1], shared.shape[-1]]
+        k = own.new_empty(*own.shape[:2], sum(dims))
+        left, right = k.split(dims, -1)
+        self._join(own, shared, left=left, right=right)
+        return k, v
 
     def _attend_to(
         self, piece: Piece, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         return self._prefill(
-            *(q, k, v, self.scale, q.shape[0] if piece.is_earlier else 0),
+            q,
+            k=k,
+            v=v,
+            ahead=q.shape[0] if piece.is_earlier else 0,
             q_starts=piece.q_starts,
             kv_starts=piece.kv_starts,
             kv_lens=piece.kv_lens,

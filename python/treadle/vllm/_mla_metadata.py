@@ -1,7 +1,6 @@
 """One step's requests, as an MLA layer takes them: the decodes first, and then the prompts."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,9 +31,8 @@ class Piece(NamedTuple):
     q_starts: Tensor
     kv_starts: Tensor
     kv_lens: Tensor
-    #: Where the keys are in the cache.
+    #: The keys are read as whole pages, so each request's start at a multiple of the page size.
     pages: Tensor
-    offsets: Tensor
     max_query_len: int
     #: If so, it holds old keys of the one prompt of the piece before, and its queries see them all.
     is_earlier: bool
@@ -58,7 +56,7 @@ class TreadleMLAMetadata:
 
 
 def cut(lengths: Sequence[int], most: int) -> Iterator[list[tuple[int, int, int]]]:
-    """Each piece's requests, with their first and end key. One that is too long is cut from its
+    """Each piece's requests, with their first and end page. One that is too long is cut from its
     end, so that its first piece holds all the keys that the causal mask may hide."""
     group: list[tuple[int, int, int]] = []
     for request, length in enumerate(lengths):
@@ -84,9 +82,9 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
         longest = vllm_config.model_config.max_model_len
         queries = min(vllm_config.scheduler_config.max_num_batched_tokens, longest)
         # The host's lengths may count drafts that were rejected.
-        self._most_keys = max(
-            min(8 * longest, _MOST_EXPANDED_KEYS), queries + self.reorder_batch_threshold
-        )
+        keys = max(min(8 * longest, _MOST_EXPANDED_KEYS), queries + self.reorder_batch_threshold)
+        # A request's last page may hold just one key.
+        self._most_pages = 1 + -(-(keys - 1) // kv_cache_spec.block_size)
         prepare(vllm_config, layer_names, kv_cache_spec.block_size, device)
 
     def build(
@@ -109,27 +107,35 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
             [*self._pieces(common, decodes, prompts)] if prompts else [],
         )
 
-    def _pieces(self, common: Any, decodes: int, prompts: int) -> Iterator[Piece]:
-        def on_device(values: Any) -> Tensor:
-            return torch.as_tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
+    def _on_device(self, *arrays: Any) -> tuple[Tensor, ...]:
+        """In one copy, and from pinned memory, so that the host need not wait for the GPU."""
+        joined = torch.from_numpy(np.concatenate(arrays, dtype=np.int32))
+        joined = joined.pin_memory() if self.device.type == "cuda" else joined
+        return joined.to(self.device, non_blocking=True).split([len(x) for x in arrays])
 
+    def _pieces(self, common: Any, decodes: int, prompts: int) -> Iterator[Piece]:
         starts = common.query_start_loc_cpu[decodes : decodes + prompts + 1].numpy()
         starts = starts - starts[0]
-        lengths = common.seq_lens_cpu_upper_bound[decodes : decodes + prompts].tolist()
         page_size = self.kv_cache_spec.block_size
-        for group in cut(lengths, self._most_keys):
-            (first, first_key, end_key), end = group[0], group[-1][0] + 1
-            sizes = [stop - start for _, start, stop in group]
-            rows = on_device(np.repeat(np.arange(decodes + first, decodes + end), sizes))
-            positions = on_device(np.concatenate([np.arange(*keys) for _, *keys in group]))
+        bounds = common.seq_lens_cpu_upper_bound[decodes : decodes + prompts].tolist()
+        lengths = [-(-bound // page_size) for bound in bounds]
+        for group in cut(lengths, self._most_pages):
+            (first, first_page, end_page), end = group[0], group[-1][0] + 1
+            sizes = np.array([stop - start for _, start, stop in group])
+            q_starts, kv_starts, most_keys, rows, columns = self._on_device(
+                starts[first : end + 1] - starts[first],
+                np.cumsum([0, *sizes]) * page_size,
+                sizes * page_size,
+                np.repeat(np.arange(decodes + first, decodes + end), sizes),
+                np.concatenate([np.arange(*pages) for _, *pages in group]),
+            )
             seq_lens = common.seq_lens[decodes + first : decodes + end]
             yield Piece(
                 slice(int(starts[first]), int(starts[end])),
-                on_device(starts[first : end + 1] - starts[first]),
-                on_device([0, *itertools.accumulate(sizes)]),
-                (seq_lens - first_key).clamp(max=on_device(sizes)),
-                common.block_table_tensor[rows, positions // page_size],
-                positions % page_size,
+                q_starts,
+                kv_starts,
+                (seq_lens - first_page * page_size).clamp(max=most_keys),
+                common.block_table_tensor[rows, columns],
                 int(np.diff(starts[first : end + 1]).max()),
-                end_key < lengths[first],
+                end_page < lengths[first],
             )

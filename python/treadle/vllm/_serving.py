@@ -30,6 +30,23 @@ class Need(NamedTuple):
     page_size: int | None = None
 
 
+#: By spec, enough for any call. `prepare` fills it.
+_workspace_bytes: dict[str, int] = {}
+
+
+class Call:
+    """An attention kernel, with the arguments that never change."""
+
+    def __init__(self, spec: str, constants: dict[str, Any]) -> None:
+        self.spec, self._kernel, self._constants = spec, treadle.compile(spec), constants
+
+    def __call__(self, q: Tensor, **arguments: Any) -> Any:
+        # Treadle would give each of vLLM's many graphs a workspace. They share PyTorch's pool.
+        size = _workspace_bytes.get(self.spec)
+        workspace = q.new_empty(size, dtype=torch.uint8) if size else None
+        return self._kernel(q=q, workspace=workspace, **self._constants, **arguments)
+
+
 def decline(**features: Any) -> None:
     """Each keyword names a feature, and its value says whether the model uses it."""
     used = [name.replace("_", " ") for name, is_used in features.items() if is_used]
@@ -80,14 +97,17 @@ def prepare(config: Any, names: Sequence[str], page_size: int, device: torch.dev
         if hasattr(impl, "treadle_needs") and (layer.num_kv_heads, layer.head_size) in kinds:
             needs.update(impl.treadle_needs(layer, page_size, device))
 
-    def prepare_one(need: Need) -> None:
+    def prepare_one(need: Need) -> int:
         traits: dict[str, Any] = {"page_size": need.page_size} if need.page_size else {}
-        treadle.compile(need.spec).prepare_all(device=ordinal, **traits)
+        kernel = treadle.compile(need.spec)
+        kernel.prepare_all(device=ordinal, **traits)
+        return kernel.workspace_bound(device=ordinal, **traits)
 
     ordinal = torch.cuda.current_device() if device.type == "cuda" else None
     before, start = treadle.stats(), time.perf_counter()
     with ThreadPoolExecutor(len(needs)) as pool:
-        list(pool.map(prepare_one, needs))
+        for need, size in zip(needs, pool.map(prepare_one, needs), strict=True):
+            _workspace_bytes[need.spec] = max(size, _workspace_bytes.get(need.spec, 0))
     after = treadle.stats()
     compiled, read = after.compiles - before.compiles, after.disk_hits - before.disk_hits
     if compiled or read:
