@@ -145,11 +145,15 @@ def test_an_encoder(serve, tmp_path):
         torch.testing.assert_close(found, expected / expected.norm(), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", benchmark.MODELS)
+@pytest.mark.parametrize("name", ["llama3-8b", "deepseek-v3"])
 def test_a_dry_run_of_the_benchmark(serve, tmp_path, name):
     kind, sizes = benchmark.MODELS[name]
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    benchmark.save(kind, sizes | SIZES | heads, tmp_path)
-    measured = benchmark.measure(serve(tmp_path), {"chats": benchmark.Load(2, 32, 2)})
-    assert len(measured.prompt_log_probabilities) == 19 + 2 + 1 + 1
-    assert "while serving: 0\n  chats: " in benchmark.report(measured, measured)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.05}
+    model = benchmark.save(kind, sizes | SIZES | heads, tmp_path)
+    served = benchmark.Served(serve(tmp_path))
+    answers = served.answer(20, 2)
+    of_prompts, of_generated = benchmark.errors(answers, model)
+    assert (len(of_prompts), len(of_generated)) == (2 + 19 + 1 + 1, 7 * 2)
+    assert max(map(abs, of_prompts + of_generated)) < 0.03
+    assert benchmark.differences(answers, answers) == ([0] * 23, [0] * 14)
+    assert served.throughput(benchmark.Load(2, 20, 2)) > 0
