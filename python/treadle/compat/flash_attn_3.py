@@ -130,7 +130,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], **requests
         expect_shape("qv", qv, *q.shape[:-1], v.shape[-1])
         if q.itemsize != 2 or any(options[f"{x}_descale"] is not None for x in "qkv"):
             raise UnsupportedError("'qv' goes only with 16-bit inputs that have no descale")
-        q, k, values = torch.cat([qv, q], -1), _latent_keys(k, v), operator.index(v.shape[-1])
+        is_trained = needs_gradient(q, qv, k, v, *[x.value for x in variant[1]])
+        k, values = _latent_keys(k, v), operator.index(v.shape[-1])
+        fits = values % 64 == 0 and qv.dtype == q.dtype and q.shape[-1] > 0
+        if is_trained or tracing() or hasattr(q, "placements") or not fits:
+            q = torch.cat([qv, q], -1)
+        else:  # The kernel reads both where they are. Its D is then that of the first.
+            rest = heads("q_rest", q, "dense" if requests.get("q_starts") is None else "ragged")
+            whole = f"sqrt(D + {operator.index(q.shape[-1])})"
+            variant = [x.replace("sqrt(D)", whole) for x in variant[0]], [rest, *variant[1]]
+            q = qv
     out, lse = options["out"], None
     dtype = out.dtype if out is not None else torch.bfloat16 if q.itemsize == 1 else None
     if options["return_softmax_lse"] and needs_gradient(q, k, v, *[x.value for x in variant[1]]):

@@ -123,6 +123,21 @@ def test_mla_as_sglang_calls_it(backend, one_cache):
     assert_within(lse.T, expected[1], 1e-3)
 
 
+@pytest.mark.parametrize("dim", [64, 32])
+def test_qv_is_copied_only_for_gradients_or_an_odd_dim(dim):
+    q, k = randn(2, 5, 2, dim + 32), randn(2, 9, 1, dim + 32)
+    qv, rest = (x.clone() for x in q.split([dim, 32], -1))
+    v, rotated = k.split([dim, 32], -1)
+    expected = oracle.dense(q, k, v)[0]
+    for _ in range(2):  # The second call is a replay.
+        assert_close(fa3.flash_attn_func(rest, rotated, v, qv=qv), expected)
+    spec = treadle.spec_of(fa3.flash_attn_func, rest, rotated, v, qv=qv)
+    assert ("q_rest" in spec) == (dim == 64)
+    out = fa3.flash_attn_func(rest, rotated, v, qv=qv.requires_grad_())
+    assert_close(out, expected)
+    assert torch.autograd.grad(out.sum(), qv)[0].any()
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("paged", [False, True])
 def test_appending_with_rotation(backend, packed, paged):
