@@ -5,6 +5,7 @@ of its own, with an empty cache of Treadle's. They start together, and are timed
 """
 
 import argparse
+import contextlib
 import faulthandler
 import logging.handlers
 import multiprocessing
@@ -265,7 +266,7 @@ class Remote:
 
     def send(self, method: Callable[..., Any], *arguments: Any) -> None:
         self._deadline = time.monotonic() + self._patience
-        if self._process.is_alive():
+        with contextlib.suppress(ConnectionError):  # `receive` reports it.
             self._connection.send((method, arguments))
 
     def receive(self) -> Any:
