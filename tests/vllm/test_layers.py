@@ -1,6 +1,9 @@
 """vLLM's own attention layer on Treadle, for what no small model on the CPU reaches."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,7 +11,8 @@ import pytest
 import torch
 import transformers
 from vllm import envs
-from vllm.config import set_current_vllm_config
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -16,6 +20,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 import oracle
 import treadle
 from models import SIZES, saved
+from treadle.vllm._shards import Shard
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HEADS, KV_HEADS, DIM, PAGE = 4, 2, 64, 16
@@ -53,15 +58,19 @@ class Bench:
             self.cache.to(torch.float8_e4m3fn).view(torch.uint8) if is_fp8 else self.cache.half()
         )
 
+    def slots(self, request, positions):
+        rank, ranks, run = self.layer.impl._shard or (0, 1, 1)
+        x = positions // (ranks * run) * run + positions % run
+        slots = self.pages[request, x // PAGE] * PAGE + x % PAGE
+        return slots.where(positions // run % ranks == rank, -1)
+
     def step(self, chunks, captured=False, **fields):
         """`chunks` has the first and end token of some requests. Gives their outputs."""
         counts = [end - first for first, end in chunks.values()]
         starts = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
         ends = torch.tensor([end for _, end in chunks.values()], dtype=torch.int32)
         positions = {n: torch.arange(*chunk, device=DEVICE) for n, chunk in chunks.items()}
-        slots = torch.cat(
-            [self.pages[n, x // PAGE] * PAGE + x % PAGE for n, x in positions.items()]
-        )
+        slots = torch.cat([self.slots(n, x) for n, x in positions.items()])
         common = CommonAttentionMetadata(
             *(starts.to(DEVICE), starts, ends.to(DEVICE), len(chunks), sum(counts)),
             *(max(counts), int(ends.max()), self.pages[[*chunks]], slots),
@@ -159,6 +168,57 @@ def test_the_tokens_of_an_image_see_each_other(config, monkeypatch, clamped):
     bench.common.mm_req_doc_ranges = images
     bench.builder.build(0, bench.common)
     oracle.assert_close(bench.run(), expected)
+
+    # vLLM may capture a graph for mixed batches on decodes alone.
+    bench.step({0: (49, 50), 1: (8, 9)})
+    monkeypatch.setattr(config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
+    captured = bench.builder.build_for_cudagraph_capture(bench.common)
+    assert (captured.mask.name, captured.max_query_len) == ("SPANS", 2)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="its ranks are threads, on gloo")
+def test_decode_context_parallelism(config, monkeypatch):
+    assert_shards_agree(config, monkeypatch, ranks=2, run=4, causal=True)
+    assert_shards_agree(config, monkeypatch, ranks=3, run=1, causal=False)
+    assert_shards_agree(config, monkeypatch, ranks=2, run=4, causal=False)
+
+
+def assert_shards_agree(config, monkeypatch, ranks, run, causal):
+    heads, lengths = ranks * HEADS, [45, 2]
+    sinks, slopes = torch.randn(heads), torch.rand(heads)
+    q = [torch.randn(n, heads, DIM, dtype=torch.float16) for n in lengths]
+    config.attention_config.use_non_causal = not causal
+    monkeypatch.setattr(f"{__name__}.KV_HEADS", 1)
+    local, store, benches = threading.local(), torch.distributed.HashStore(), []
+    monkeypatch.setattr("treadle.vllm._shards.get_dcp_group", lambda: local.group)
+    local.group = SimpleNamespace(all_gather=lambda *_: slopes)  # The layers are made in turn.
+    for rank in range(ranks):
+        own, shard = slice(rank * HEADS, (rank + 1) * HEADS), Shard(rank, ranks, run)
+        options = {"alibi_slopes": slopes[own].tolist(), "sinks": sinks[own]}
+        options["prepare"] = lambda layer, shard=shard: setattr(layer.impl, "_shard", shard)
+        bench = Bench(config, lengths, per_layer_sliding_window=11, **options)
+        benches.append(bench)
+        bench.q, bench.k, bench.v = [x[:, own] for x in q], benches[0].k, benches[0].v
+
+    def serve_as(rank):
+        local.group = group = object.__new__(DeviceCommunicatorBase)
+        group.world_size, patience = ranks, timedelta(seconds=60)
+        group.device_group = torch.distributed.ProcessGroupGloo(store, rank, ranks, patience)
+        if not causal:
+            return benches[rank].whole(causal=False)
+        first = benches[rank].step({0: (0, 44), 1: (0, 1)})
+        last = benches[rank].step({0: (44, 45), 1: (1, 2)})
+        return torch.cat([first[0], last[0], first[1], last[1]])
+
+    with ThreadPoolExecutor(ranks) as pool:
+        found = torch.cat(list(pool.map(serve_as, range(ranks))), 1)
+    benches[0].q = q
+    expected = benches[0].expected(
+        keep=lambda b, h, i, j: ((j <= i) | (not causal)) & ((i - j).abs() < 11),
+        score=lambda s, b, h, i, j: s - slopes[h] * (i - j).abs(),
+        sinks=sinks,
+    )
+    oracle.assert_close(found, expected)
 
 
 def test_batch_invariance_gives_a_token_the_same_bits_in_any_step(config, monkeypatch):

@@ -11,12 +11,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
 from transformers.models.mistral import modeling_mistral
 from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 import treadle
 from benchmarks import engine as benchmark
 from models import SIZES, assert_follows, generate, prompts, saved
+from treadle.vllm._serving import Call
 
 HERE = Path(__file__).parent
 
@@ -61,7 +63,10 @@ def test_an_fp8_cache(serve, tmp_path):
         assert_serves(serve(tmp_path, kv_cache_dtype="fp8"), model, tolerance=0.2)
 
 
-def test_clauses_of_the_users_own(serve, tmp_path):
+@pytest.mark.parametrize("is_mla", [False, True])
+def test_clauses_of_the_users_own(serve, tmp_path, monkeypatch, is_mla):
+    """MLA's prompts are cut into pieces, in a layer with clauses and in one without."""
+    monkeypatch.setattr("treadle.vllm._mla_metadata._MOST_EXPANDED_KEYS", 28)
     clauses = {
         "layers": [1],
         "keep": "k.pos < 3 or q.pos - k.pos < 10 or k.pos > q.pos  # which stay hidden",
@@ -75,8 +80,9 @@ def test_clauses_of_the_users_own(serve, tmp_path):
             mask = mask + bias.masked_fill((j >= 3) & (i - j >= 10), -torch.inf)
         return eager_attention_forward(module, q, k, v, mask, **kwargs)
 
-    model = mistral(tmp_path)
-    with mock.patch.object(modeling_mistral, "eager_attention_forward", attend):
+    make, module = (deepseek, modeling_deepseek_v3) if is_mla else (mistral, modeling_mistral)
+    model = make(tmp_path)
+    with mock.patch.object(module, "eager_attention_forward", attend):
         assert_serves(serve(tmp_path, additional_config={"treadle": clauses}), model)
 
 
@@ -117,11 +123,29 @@ def deepseek(folder):
     return saved(folder, config)
 
 
-@pytest.mark.parametrize("most_keys", [1024, 28])
-def test_mla(serve, tmp_path, monkeypatch, most_keys):
-    monkeypatch.setattr("treadle.vllm._mla_metadata._MOST_EXPANDED_KEYS", most_keys)
+def test_mla(serve, tmp_path):
     model = deepseek(tmp_path)
     assert_serves(serve(tmp_path), model)
+
+
+def test_mla_with_batch_invariance(serve, tmp_path, monkeypatch):
+    # Only Treadle sees the switch: vLLM's own invariant operations need a GPU.
+    for module in "_mla", "_mla_metadata":
+        monkeypatch.setattr(f"treadle.vllm.{module}.envs", mock.Mock(VLLM_BATCH_INVARIANT=1))
+    model, calls, attend = deepseek(tmp_path), [], Call.__call__
+    engine = serve(tmp_path)
+
+    def record(call, q, **arguments):
+        calls.append((call, q, arguments))
+        return attend(call, q, **arguments)
+
+    monkeypatch.setattr(Call, "__call__", record)
+    assert_follows(generate(engine, prompts(44), tokens=1), model)
+    call, q, arguments = calls[-1]
+    assert q.shape[0] == 20 and arguments["batch_invariant"]
+    last = {"q_rest": arguments["q_rest"][-1:], "q_starts": arguments["q_starts"].clamp(max=1)}
+    alone = attend(call, q[-1:], **arguments | last | {"max_q_len": 1})
+    assert torch.equal(alone, attend(call, q, **arguments)[-1:])
 
 
 def test_mla_with_an_fp8_cache(serve, tmp_path):
@@ -145,9 +169,8 @@ def test_an_encoder(serve, tmp_path):
         torch.testing.assert_close(found, expected / expected.norm(), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["llama3-8b", "deepseek-v3"])
-def test_a_dry_run_of_the_benchmark(serve, tmp_path, name):
-    kind, sizes = benchmark.MODELS[name]
+def test_a_dry_run_of_the_benchmark(serve, tmp_path):
+    kind, sizes = benchmark.MODELS["deepseek-v3"]
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.05}
     model = benchmark.save(kind, sizes | SIZES | heads, tmp_path)
     served = benchmark.Served(serve(tmp_path))

@@ -1,5 +1,6 @@
 """An attention layer other than MLA: its spec, its cache write and its call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ import treadle
 from treadle._compose import Parameter, attention_text, table
 from treadle._dtypes import dtype_name
 from treadle._native import AHEAD, ALIBI, BEHIND, CAUSAL, CAUSAL_ALIBI, SINKS, SOFTCAP
-from treadle.vllm._clauses import all_clauses, clauses_of
+from treadle.vllm._clauses import all_clauses, clauses_of, with_own
 from treadle.vllm._metadata import Mask, TreadleMetadata
 from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
+from treadle.vllm._shards import Shard
 
 _IN_SPAN = "spans[0, q.start + q.row] <= k.pos <= spans[1, q.start + q.row]"
 
 
 class TreadleImpl(AttentionImpl[TreadleMetadata]):
-    supports_dcp = False
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(
         self,
@@ -55,6 +57,11 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         self._may_look_ahead = attn_type != AttentionType.DECODER or (
             config.attention_config.use_non_causal
         )
+        self._shard = None
+        if self.dcp_world_size > 1 and not self._is_encoder:
+            decline(cross_attention_with_context_parallelism=attn_type != AttentionType.DECODER)
+            run = config.parallel_config.cp_kv_cache_interleave_size
+            self._shard = Shard(self.dcp_rank, self.dcp_world_size, run)
         self._calls: dict[Mask, Call] = {}
 
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
@@ -86,6 +93,8 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
 
     def _keep(self, layer: Any, mask: Mask, parameters: list[Parameter]) -> str:
         conditions = [] if mask is Mask.BIDIRECTIONAL else [CAUSAL]
+        if self._shard and mask is Mask.BIDIRECTIONAL:
+            conditions.append("k.pos < k.len")
         if self.window is not None:
             parameters.append(Parameter("window", "i32", self.window))
             conditions.append(f"{BEHIND} < window")
@@ -95,7 +104,8 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             return keep
         parameters.append(Parameter("spans", "i32[2, _]", None))
         is_clamped = self.window is not None and layer.mm_prefix_clamp_sliding_window
-        return f"({keep}) or ({_IN_SPAN}{f' and {BEHIND} < window' if is_clamped else ''})"
+        in_span = _IN_SPAN + (f" and {BEHIND} < window" if is_clamped else "")
+        return f"({keep}) or ({in_span}{' and k.pos < k.len' if self._shard else ''})"
 
     def _score(
         self, mask: Mask, factor: str, device: torch.device, parameters: list[Parameter]
@@ -108,6 +118,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if self.alibi_slopes is None:
             return score
         slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
+        slopes = self._shard.of_all_heads(slopes, 0) if self._shard else slopes
         parameters.append(table("slopes", slopes, "HQ"))
         if self.use_alibi_sqrt:
             return f"{score} - slopes[q.head] * sqrt(max({BEHIND}, 0))"
@@ -129,27 +140,19 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         keep = self._keep(layer, mask, parameters)
         score = self._score(mask, factors["k_scale"], device, parameters)
 
+        shard, heads = self._shard, self.num_heads
+        first_head = (get_tensor_model_parallel_rank() - (shard.rank if shard else 0)) * heads
         own, index = clauses_of(layer.layer_name, self._entries)
-        clauses = []
-        if own.keep or own.score:
-            first_head = get_tensor_model_parallel_rank() * self.num_heads
-            parameters.append(Parameter("first_head", "i32", first_head))
-            parameters.append(Parameter("layer", "i32", index))
-            clauses.append("let head = first_head + q.head")
-        if own.keep:
-            # It only hides keys. Those that the layer hides are freed, or not yet computed.
-            clauses.append(f"let own_keep =\n{own.keep}")
-            keep = f"({keep}) and own_keep"
-        if own.score:
-            clauses += [f"let score = {score}", f"let own_score =\n{own.score}"]
-            score = "own_score"
-        clauses += [f"keep {keep}", f"score {score}"]
+        clauses = shard.coordinates(parameters) if shard else []
+        clauses += with_own(own, index, first_head, keep, score, parameters)
         if self.sinks is not None:
-            parameters.append(table("sinks", self.sinks, "HQ")._replace(value=None))
-            clauses.append(SINKS)
+            parameters.append(table("sinks", self.sinks, str(heads))._replace(value=None))
+            clauses.append(shard.sinks(heads) if shard else SINKS)
         if factors["v_scale"]:
             clauses.append("output out" + factors["v_scale"])
-        text = attention_text(self.num_heads, dim, parameters, dtype, clauses)
+        text = attention_text(
+            heads * (shard.ranks if shard else 1), dim, parameters, dtype, clauses
+        )
         return Call(text, {name: value for name, _, value in parameters if value is not None})
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
@@ -197,13 +200,17 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             arguments["spans"] = step.spans
         if self.sinks is not None:
             arguments["sinks"] = self.sinks
-        return self._calls[mask](
-            query,
+        attend = functools.partial(
+            self._calls[mask],
             k=key,
             v=value,
-            out=output,
             q_starts=step.query_start_loc,
             max_q_len=step.max_query_len,
             batch_invariant=self._is_batch_invariant,
             **arguments,
         )
+        if (shard := self._shard) is None:
+            return attend(q=query, out=output)
+        lengths = {"lengths": step.seq_lens, "kv_lens": shard.most_keys(step.seq_lens)}
+        out, lse = attend(q=shard.of_all_heads(query, 1), lse=True, **lengths)
+        return output.copy_(shard.join(out, lse))

@@ -26,6 +26,10 @@ class _Common(AttentionBackend):
         return [MultipleOf(16)]
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
         return capability is None or capability.major >= 8
 
@@ -71,10 +75,6 @@ class TreadleBackend(_Common):
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
-        return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod

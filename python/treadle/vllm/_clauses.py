@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from vllm.model_executor.models.utils import extract_layer_index
 
+from treadle._compose import Parameter
 from treadle._errors import ArgumentError
 
 _WHERE = "'treadle' in --additional-config"
@@ -51,3 +52,21 @@ def clauses_of(layer_name: str, entries: list[Clauses]) -> tuple[Clauses, int]:
     if len(own) > 1:
         raise ArgumentError(f"{_WHERE} has {len(own)} entries for layer {index}; give it one")
     return own[0] if own else Clauses(), index
+
+
+def with_own(
+    own: Clauses, index: int, first_head: int, keep: str, score: str, parameters: list[Parameter]
+) -> list[str]:
+    """The layer's `keep` and `score`, joined by the user's. It adds to the parameters."""
+    clauses = []
+    if own.keep or own.score:
+        parameters += [Parameter("first_head", "i32", first_head), Parameter("layer", "i32", index)]
+        clauses.append("let head = first_head + q.head")
+    if own.keep:
+        # It only hides keys. Those that the layer hides are freed, or not yet computed.
+        clauses.append(f"let own_keep =\n{own.keep}")
+        keep = f"({keep}) and own_keep"
+    if own.score:
+        clauses += [f"let score = {score}", f"let own_score =\n{own.score}"]
+        score = "own_score"
+    return [*clauses, f"keep {keep}", f"score {score}"]

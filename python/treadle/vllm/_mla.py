@@ -4,28 +4,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 import treadle
-from treadle.vllm._clauses import all_clauses
+from treadle._compose import Parameter, attention_text
+from treadle._dtypes import dtype_name
+from treadle._native import CAUSAL
+from treadle.vllm._clauses import all_clauses, clauses_of, with_own
 from treadle.vllm._mla_metadata import Piece, TreadleMLAMetadata
 from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
 
-_DECODE = """
-attention mla_decode({queries}, k: paged {cached}[1, {dim}], v: k[:{rank}],
-                     scale: f32, step: f32[]) -> {dtype} {{
-  keep   k.pos <= q.pos
-  score  dot(q, k) * scale{stepped}
-  output out{stepped}
-}}"""
-_PREFILL = """
-attention mla_prefill(q: ragged {dtype}[{heads}, {dim}], k: ragged {dtype}[{heads}, {dim}],
-                      v: ragged {dtype}[{heads}, {v_dim}], scale: f32, ahead: i32) -> {dtype} {{
-  keep  k.pos <= q.pos + ahead
-  score dot(q, k) * scale
-}}"""
-
+#: For the user's clauses, since a piece may hold only some of a request's keys.
+_IN_WHOLE_REQUEST = [
+    "let k.pos = first_key + k.pos",
+    "let k.len = lengths[request]",
+    "let k.head = 0",
+    "let q.pos = k.len - q.len + q.row",
+]
 # PyTorch's copies between strided tensors move one element at a time.
 _JOIN = """
 transform mla_keys(own: ragged {dtype}[{heads}, {own}], shared: ragged {dtype}[{heads}, {shared}])
@@ -58,36 +56,62 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
     ) -> None:
         check_engine(others)
         config = get_current_vllm_config()
-        decline(MLA_with_clauses_of_your_own=all_clauses(config))
+        decline(
+            MLA_with_context_parallelism=config.parallel_config.decode_context_parallel_size > 1
+        )
+        self._entries, self._is_batch_invariant = all_clauses(config), envs.VLLM_BATCH_INVARIANT
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self.kv_lora_rank, self.kv_b_proj = kv_lora_rank, kv_b_proj
         self.qk_nope_head_dim, self.v_head_dim = qk_nope_head_dim, v_head_dim
         self._dtype, self._fp8 = config.model_config.dtype, FP8_DTYPES.get(kv_cache_dtype)
 
-        dtype = {torch.float16: "f16", torch.bfloat16: "bf16"}[self._dtype]
+        self._qk_head_dim, self._type = qk_head_dim, dtype_name(self._dtype, "dtype")
         self._query_dims = {"q": head_size}
         if kv_lora_rank % 64 == 0 and kv_lora_rank < head_size:
             self._query_dims = {"q": kv_lora_rank, "q_rest": head_size - kv_lora_rank}
-        decode = _DECODE.format(
-            queries=", ".join(
-                f"{name}: ragged {dtype}[{num_heads}, {dim}]"
-                for name, dim in self._query_dims.items()
-            ),
-            dtype=dtype,
-            dim=head_size,
-            rank=kv_lora_rank,
-            cached="e4m3" if self._fp8 else dtype,
-            stepped=" * step" if self._fp8 else "",
-        )
-        prefill = _PREFILL.format(dtype=dtype, heads=num_heads, dim=qk_head_dim, v_dim=v_head_dim)
-        self._decode, self._prefill = (Call(x, {"scale": self.scale}) for x in (decode, prefill))
         self._join_spec = _JOIN.format(
-            dtype=dtype, heads=num_heads, own=qk_nope_head_dim, shared=qk_rope_head_dim
+            dtype=self._type, heads=num_heads, own=qk_nope_head_dim, shared=qk_rope_head_dim
         )
         self._join = treadle.compile(self._join_spec) if qk_rope_head_dim else None
 
+    def _rows(self, name: str, dim: int) -> Parameter:
+        return Parameter(name, f"ragged {self._type}[HQ, {dim}]", None)
+
+    def _make_calls(self, layer: Any) -> None:
+        own, index = clauses_of(layer.layer_name, self._entries)
+        first_head = get_tensor_model_parallel_rank() * self.num_heads
+
+        def call(
+            parameters: list[Parameter], before: list[str], keep: str, factor: str = ""
+        ) -> Call:
+            parameters.append(Parameter("scale", "f32", self.scale))
+            score = "dot(q, k) * scale" + factor
+            clauses = [*before, *with_own(own, index, first_head, keep, score, parameters)]
+            clauses += [f"output out{factor}"] if factor else []
+            text = attention_text(self.num_heads, self.head_size, parameters, self._type, clauses)
+            return Call(text, {name: value for name, _, value in parameters if value is not None})
+
+        latent = [
+            *(self._rows(name, dim) for name, dim in self._query_dims.items()),
+            Parameter("k", f"paged {'e4m3' if self._fp8 else self._type}[1, D]", None),
+            Parameter("v", f"k[:{self.kv_lora_rank}]", None),
+            Parameter("step", "f32[]", None),
+        ]
+        self._decode = call(latent, [], CAUSAL, " * step" if self._fp8 else "")
+
+        dims = {"q": self._qk_head_dim, "k": self._qk_head_dim, "v": self.v_head_dim}
+        expanded = [self._rows(name, dim) for name, dim in dims.items()]
+        self._has_clauses = bool(own.keep or own.score)
+        if self._has_clauses:
+            place = Parameter("first_key", "i32", None), Parameter("lengths", "index[batch]", None)
+            self._prefill = call([*expanded, *place], _IN_WHOLE_REQUEST, CAUSAL)
+        else:
+            ahead = Parameter("ahead", "i32", None)
+            self._prefill = call([*expanded, ahead], [], "k.pos <= q.pos + ahead")
+
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
+        self._make_calls(layer)
         latent = example(1, 1, self.head_size, dtype=self._dtype)
         cache = example(1, 1, self.head_size, dtype=self._fp8 or self._dtype)
         write = need_of(
@@ -95,6 +119,8 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             *(latent[:, 0, : self.kv_lora_rank], latent[..., self.kv_lora_rank :], cache),
             *(example(1, dtype=torch.int64), self.kv_cache_dtype, layer._k_scale.cpu()),
         )
+        if self._is_batch_invariant:
+            return [write, Need(self._decode.spec, page_size)]
         outputs = example(2, 1, self.num_heads, self.v_head_dim, dtype=self._dtype)
         return [
             write,
@@ -149,6 +175,7 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             kv_lens=decode.seq_lens,
             page_table=decode.block_table,
             max_q_len=decode.max_query_len,
+            batch_invariant=bool(self._is_batch_invariant),
         )
         return out, None
 
@@ -196,11 +223,14 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
     def _attend_to(
         self, piece: Piece, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        place: dict[str, Any] = {"ahead": q.shape[0] if piece.is_earlier else 0}
+        if self._has_clauses:
+            place = {"first_key": piece.first_key, "lengths": piece.seq_lens}
         return self._prefill(
             q,
             k=k,
             v=v,
-            ahead=q.shape[0] if piece.is_earlier else 0,
+            **place,
             q_starts=piece.q_starts,
             kv_starts=piece.kv_starts,
             kv_lens=piece.kv_lens,

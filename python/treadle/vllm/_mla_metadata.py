@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
@@ -34,6 +35,9 @@ class Piece(NamedTuple):
     #: The keys are read as whole pages, so each request's start at a multiple of the page size.
     pages: Tensor
     max_query_len: int
+    #: Of the whole requests, and the position in them of the piece's first key.
+    seq_lens: Tensor
+    first_key: int
     #: If so, it holds old keys of the one prompt of the piece before, and its queries see them all.
     is_earlier: bool
 
@@ -79,6 +83,7 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+        self._is_batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         longest = vllm_config.model_config.max_model_len
         queries = min(vllm_config.scheduler_config.max_num_batched_tokens, longest)
         # The host's lengths may count drafts that were rejected.
@@ -92,7 +97,8 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
     ) -> TreadleMLAMetadata:
         common = common_attn_metadata
         decline(MLA_with_no_causal_mask=common.causal is not True)
-        longest = self.reorder_batch_threshold
+        # Expanded keys round differently, so for the same bits prompts must count as decodes.
+        longest = common.max_query_len if self._is_batch_invariant else self.reorder_batch_threshold
         decodes, prompts, decode_tokens, _ = split_decodes_and_prefills(common, longest)
         decode = Decodes(
             common.query_start_loc[: decodes + 1],
@@ -137,5 +143,7 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
                 (seq_lens - first_page * page_size).clamp(max=most_keys),
                 common.block_table_tensor[rows, columns],
                 int(np.diff(starts[first : end + 1]).max()),
+                seq_lens,
+                first_page * page_size,
                 end_page < lengths[first],
             )

@@ -61,7 +61,6 @@ def check_engine(unknown_arguments: dict[str, Any]) -> None:
     config = get_current_vllm_config()
     parallel, model = config.parallel_config, config.model_config
     decline(
-        decode_context_parallelism=parallel.decode_context_parallel_size > 1,
         prefill_context_parallelism=parallel.prefill_context_parallel_size > 1,
         reference_sliding_windows=getattr(model, "rswa_window", None) is not None,
         diffusion_language_models=getattr(model, "is_diffusion", False),
