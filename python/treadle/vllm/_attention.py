@@ -1,5 +1,6 @@
 """An attention layer other than MLA: its spec, its cache write and its call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ import treadle
 from treadle._compose import Parameter, attention_text, table
 from treadle._dtypes import dtype_name
 from treadle._native import AHEAD, ALIBI, BEHIND, CAUSAL, CAUSAL_ALIBI, SINKS, SOFTCAP
-from treadle.vllm._clauses import all_clauses, clauses_of
+from treadle.vllm._clauses import all_clauses, clauses_of, with_own
 from treadle.vllm._metadata import Mask, TreadleMetadata
-from treadle.vllm._serving import FP8_DTYPES, Need, check_engine, decline, example, need_of
+from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
+from treadle.vllm._shards import Shard
 
 _IN_SPAN = "spans[0, q.start + q.row] <= k.pos <= spans[1, q.start + q.row]"
 
 
 class TreadleImpl(AttentionImpl[TreadleMetadata]):
-    supports_dcp = False
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(
         self,
@@ -55,8 +57,12 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         self._may_look_ahead = attn_type != AttentionType.DECODER or (
             config.attention_config.use_non_causal
         )
-        #: By mask, the kernel and the arguments that never change.
-        self._calls: dict[Mask, tuple[treadle.Kernel, dict[str, Any]]] = {}
+        self._shard = None
+        if self.dcp_world_size > 1 and not self._is_encoder:
+            decline(cross_attention_with_context_parallelism=attn_type != AttentionType.DECODER)
+            run = config.parallel_config.cp_kv_cache_interleave_size
+            self._shard = Shard(self.dcp_rank, self.dcp_world_size, run)
+        self._calls: dict[Mask, Call] = {}
 
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
         cache_dtype = self._fp8 or layer.dtype
@@ -70,7 +76,10 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             has_spans = self._model_has_spans and layer.use_mm_prefix
             masks += [Mask.CAUSAL, Mask.SPANS] if has_spans else [Mask.CAUSAL]
         pages = None if self._is_encoder else page_size
-        needs = [Need(self._spec(layer, mask, device)[0], pages) for mask in masks]
+        for mask in masks:
+            if mask not in self._calls:  # A graph may hold the tables of one made before.
+                self._calls[mask] = self._call(layer, mask, device)
+        needs = [Need(call.spec, pages) for call in self._calls.values()]
         if self._is_encoder:
             return needs
         k = example(1, self.num_kv_heads, self.head_size, dtype=layer.dtype)
@@ -84,6 +93,8 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
 
     def _keep(self, layer: Any, mask: Mask, parameters: list[Parameter]) -> str:
         conditions = [] if mask is Mask.BIDIRECTIONAL else [CAUSAL]
+        if self._shard and mask is Mask.BIDIRECTIONAL:
+            conditions.append("k.pos < k.len")
         if self.window is not None:
             parameters.append(Parameter("window", "i32", self.window))
             conditions.append(f"{BEHIND} < window")
@@ -93,7 +104,8 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             return keep
         parameters.append(Parameter("spans", "i32[2, _]", None))
         is_clamped = self.window is not None and layer.mm_prefix_clamp_sliding_window
-        return f"({keep}) or ({_IN_SPAN}{f' and {BEHIND} < window' if is_clamped else ''})"
+        in_span = _IN_SPAN + (f" and {BEHIND} < window" if is_clamped else "")
+        return f"({keep}) or ({in_span}{' and k.pos < k.len' if self._shard else ''})"
 
     def _score(
         self, mask: Mask, factor: str, device: torch.device, parameters: list[Parameter]
@@ -106,12 +118,13 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if self.alibi_slopes is None:
             return score
         slopes = torch.as_tensor(self.alibi_slopes, dtype=torch.float32, device=device)
+        slopes = self._shard.of_all_heads(slopes, 0) if self._shard else slopes
         parameters.append(table("slopes", slopes, "HQ"))
         if self.use_alibi_sqrt:
             return f"{score} - slopes[q.head] * sqrt(max({BEHIND}, 0))"
         return (CAUSAL_ALIBI if mask is Mask.CAUSAL else ALIBI).format(score, "slopes[q.head]")
 
-    def _spec(self, layer: Any, mask: Mask, device: torch.device) -> tuple[str, dict[str, Any]]:
+    def _call(self, layer: Any, mask: Mask, device: torch.device) -> Call:
         """Numbers are arguments, so that layers that differ only in them share their code."""
         dtype, dim = dtype_name(layer.dtype, "dtype"), self.head_size
         storage = "ragged" if self._is_encoder else "paged"
@@ -127,28 +140,20 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         keep = self._keep(layer, mask, parameters)
         score = self._score(mask, factors["k_scale"], device, parameters)
 
+        shard, heads = self._shard, self.num_heads
+        first_head = (get_tensor_model_parallel_rank() - (shard.rank if shard else 0)) * heads
         own, index = clauses_of(layer.layer_name, self._entries)
-        clauses = []
-        if own.keep or own.score:
-            first_head = get_tensor_model_parallel_rank() * self.num_heads
-            parameters.append(Parameter("first_head", "i32", first_head))
-            parameters.append(Parameter("layer", "i32", index))
-            clauses.append("let head = first_head + q.head")
-        if own.keep:
-            # It only hides keys. Those that the layer hides are freed, or not yet computed.
-            clauses.append(f"let own_keep =\n{own.keep}")
-            keep = f"({keep}) and own_keep"
-        if own.score:
-            clauses += [f"let score = {score}", f"let own_score =\n{own.score}"]
-            score = "own_score"
-        clauses += [f"keep {keep}", f"score {score}"]
+        clauses = shard.coordinates(parameters) if shard else []
+        clauses += with_own(own, index, first_head, keep, score, parameters)
         if self.sinks is not None:
-            parameters.append(table("sinks", self.sinks, "HQ")._replace(value=None))
-            clauses.append(SINKS)
+            parameters.append(table("sinks", self.sinks, str(heads))._replace(value=None))
+            clauses.append(shard.sinks(heads) if shard else SINKS)
         if factors["v_scale"]:
             clauses.append("output out" + factors["v_scale"])
-        text = attention_text(self.num_heads, dim, parameters, dtype, clauses)
-        return text, {name: value for name, _, value in parameters if value is not None}
+        text = attention_text(
+            heads * (shard.ranks if shard else 1), dim, parameters, dtype, clauses
+        )
+        return Call(text, {name: value for name, _, value in parameters if value is not None})
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """From `[pages, heads, page_size, 2 * dim]`."""
@@ -182,12 +187,10 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if step is None:  # vLLM is measuring the memory of the rest of the model.
             return output.zero_()
         mask = Mask.CAUSAL if step.mask is Mask.SPANS and not layer.use_mm_prefix else step.mask
-        if mask not in self._calls:
-            text, constants = self._spec(layer, mask, query.device)
-            self._calls[mask] = treadle.compile(text), constants
-        kernel, constants = self._calls[mask]
+        if mask not in self._calls:  # vLLM gave no sign of it at the start.
+            self._calls[mask] = self._call(layer, mask, query.device)
 
-        arguments = constants | self._scales(layer)
+        arguments: dict[str, Any] = self._scales(layer)
         if self._is_encoder:
             arguments["kv_starts"] = step.query_start_loc
         else:
@@ -197,11 +200,17 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
             arguments["spans"] = step.spans
         if self.sinks is not None:
             arguments["sinks"] = self.sinks
-        return kernel(
-            *(query, key, value),
-            out=output,
+        attend = functools.partial(
+            self._calls[mask],
+            k=key,
+            v=value,
             q_starts=step.query_start_loc,
             max_q_len=step.max_query_len,
             batch_invariant=self._is_batch_invariant,
             **arguments,
         )
+        if (shard := self._shard) is None:
+            return attend(q=query, out=output)
+        lengths = {"lengths": step.seq_lens, "kv_lens": shard.most_keys(step.seq_lens)}
+        out, lse = attend(q=shard.of_all_heads(query, 1), lse=True, **lengths)
+        return output.copy_(shard.join(out, lse))
