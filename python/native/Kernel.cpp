@@ -30,16 +30,21 @@ void arrange(const Kernel &kernel, const nb::tuple &positional, const nb::dict &
   }
 }
 
+constexpr auto headNames = std::to_array<std::string_view>({"q", "q_rest", "k", "v"});
+
+bool isCastByAutocast(const ParameterInfo &parameter) {
+  return !parameter.written && sizeOf(parameter.dtypes.front()) == 2 &&
+         std::ranges::count(headNames, parameter.name) != 0;
+}
+
 void autocastHeads(Call &call, std::span<const ParameterInfo> parameters,
                    std::span<const nb::handle> objects, std::span<Argument> values) {
-  ScratchVector<nb::handle, 3> arrays;
-  ScratchVector<Argument *, 3> heads;
+  ScratchVector<nb::handle, headNames.size()> arrays;
+  ScratchVector<Argument *, headNames.size()> heads;
   bool needsCast = false;
   for (size_t index = 0; index < parameters.size(); ++index) {
-    const ParameterInfo &parameter = parameters[index];
     const auto *tensor = std::get_if<Tensor>(&values[index]);
-    if (!tensor || parameter.written || sizeOf(parameter.dtypes.front()) != 2 ||
-        (parameter.name != "q" && parameter.name != "k" && parameter.name != "v"))
+    if (!tensor || !isCastByAutocast(parameters[index]))
       continue;
     needsCast |= tensor->dtype == DType::F32;
     arrays.push_back(objects[index]);
@@ -123,7 +128,8 @@ void bindKernel(nb::module_ &module) {
       .def_prop_ro("dtype", [](const ParameterInfo &self) { return nameOf(self.dtypes.front()); })
       .def_ro("optional", &ParameterInfo::optional)
       .def_ro("written", &ParameterInfo::written)
-      .def_ro("result", &ParameterInfo::result);
+      .def_ro("result", &ParameterInfo::result)
+      .def_prop_ro("is_cast_by_autocast", isCastByAutocast);
 
   nb::class_<Workload>(module, "Workload")
       .def("__init__", makeWorkload, nb::arg().none(), nb::arg().none(), nb::arg(),

@@ -25,6 +25,7 @@ class Parameter:
     optional: bool
     written: bool
     result: bool
+    is_cast_by_autocast: bool
 
 class Workload:
     def __init__(

@@ -164,6 +164,10 @@ def _parameters(origin: Any) -> tuple[tuple[str, bool, bool, bool], ...]:
     return tuple((each.name, each.written, each.result, each.optional) for each in parameters)
 
 
+def _cast_by_autocast(origin: Any) -> tuple[str, ...]:
+    return tuple(x.name for x in native_kernel(origin).parameters() if x.is_cast_by_autocast)
+
+
 def kernel(
     source: Recipe | _native.Kernel,
     options: tuple[Any, ...],
@@ -185,6 +189,8 @@ def kernel(
         bundled[origin] = source
     parameters = constant(_parameters, origin)
     arguments = dict(**{parameters[n][0]: value for n, value in enumerate(positional)}, **named)
+    heads = [x for x in constant(_cast_by_autocast, origin) if isinstance(arguments.get(x), Tensor)]
+    arguments.update(zip(heads, autocast(*[arguments[x] for x in heads]), strict=True))
     call = functools.partial(_kernel, origin, options, parameters, arguments, workspace)
     return call() if compiling() else _unwrapping({**arguments, "workspace": workspace}, call)
 

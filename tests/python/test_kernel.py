@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,26 @@ def test_the_spec_behind_a_call_gives_the_same_result():
     assert treadle.spec_of(treadle.compile(SPEC), q, k, v) == SPEC
     with pytest.raises(treadle.ArgumentError, match="no kernel"):
         treadle.spec_of(len, q)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_workspace_may_lack_the_room_for_split_keys(backend, batch_invariant):
+    q, (k, v) = torch.randn(1, 130, 1, 64).half(), torch.randn(2, 66, 32, 1, 64).half()
+    pages = {"page_table": torch.arange(66).int()[None], "kv_lens": torch.tensor([2100]).int()}
+    call = partial(treadle.attention, q, k, v, **pages, batch_invariant=batch_invariant)
+    assert torch.equal(call(workspace=torch.empty(0)), call())
+
+
+@pytest.mark.parametrize(("dims", "trains"), [({"q": 64, "q_rest": 16}, False), ({"q": 80}, True)])
+def test_autocast_casts_a_specs_heads(dims, trains):
+    dims = {**dims, "k": 80, "v": 64}
+    heads = ", ".join(f"{name}: dense bf16[1, {dim}]" for name, dim in dims.items())
+    kernel = treadle.compile(f"attention plain({heads}) -> bf16 {{}}")
+    given = {name: torch.randn(1, 9, 1, dim, requires_grad=trains) for name, dim in dims.items()}
+    with torch.autocast("cpu", torch.bfloat16):
+        out = kernel(**given)
+    assert torch.equal(out, kernel(**{name: x.bfloat16() for name, x in given.items()}))
+    assert out.requires_grad == trains
 
 
 def test_the_callers_workspace(backend):

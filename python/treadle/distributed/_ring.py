@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from treadle._merge import merge
 from treadle.distributed._group import Group, Transfer
+from treadle.distributed._partial_results import MergedOutput, Sum
 from treadle.distributed._shards import chunks_of
 from treadle.distributed._variant import Block, Results, Tables, Variant
 
@@ -27,6 +27,7 @@ def _half(x: Tensor, half: int) -> Tensor:
 class Ring:
     def __init__(self, group: Group, variant: Variant) -> None:
         self.group, self.variant = group, variant
+        self._options = {name: variant.options[name] for name in ("backend", "target")}
 
     def _rows(self, rank: int) -> tuple[range, range]:
         return chunks_of(rank, self.group.size, self.variant.counts[2])
@@ -84,16 +85,12 @@ class Ring:
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tables, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor, Sequence[Tensor]]:
         """The output, the LSE, and what `backward` needs."""
-        options = {name: self.variant.options[name] for name in ("backend", "target")}
-        sums: dict[int, tuple[Tensor, Tensor]] = {}
+        halves = [MergedOutput(self._options) for _ in (0, 1)]
         for blocks in self._steps(q, k, v):
             for a, _, block in blocks:
-                out, lse = self.variant.forward(block, tables, torch.float32)
-                if a in sums:
-                    out, lse = merge([sums[a][0], out], [sums[a][1], lse], **options)
-                sums[a] = out, lse
-        out = torch.cat([sums[a][0].to(dtype) for a in (0, 1)], 1)
-        lse = torch.cat([sums[a][1] for a in (0, 1)], 1)
+                halves[a].add(self.variant.forward(block, tables, torch.float32))
+        outputs, lses = zip(*[half.finish() for half in halves], strict=True)
+        out, lse = torch.cat([x.to(dtype) for x in outputs], 1), torch.cat(lses, 1)
         return out, lse, (q, k, v, out, lse)
 
     def backward(
@@ -110,14 +107,17 @@ class Ring:
         sums = {
             name: inputs[name].new_zeros(inputs[name].shape, dtype=torch.float32) for name in wanted
         }
+        d_q = [Sum(_half(sums["q"], a), self._options) for a in (0, 1) if "q" in sums]
         on_the_way: list[tuple[Transfer, _Terms]] = []
         for step, blocks in enumerate(self._steps(q, k, v)):
             owed: _Terms = {}
             for a, b, block in blocks:
                 of_rows = Results(*[_half(x, a) for x in results])
                 for name, term in self.variant.backward(block, tables, of_rows, wanted).items():
-                    if name not in ("k", "v"):
-                        (_half(sums[name], a) if name == "q" else sums[name]).add_(term)
+                    if name == "q":
+                        d_q[a].add(term)
+                    elif name not in ("k", "v"):
+                        sums[name].add_(term)
                     elif (b, name) in owed:
                         owed[b, name] += term
                     else:
@@ -128,6 +128,8 @@ class Ring:
                 transfer.wait()
                 for (b, name), term in terms.items():
                     _half(sums[name], b).add_(term)
+        for half in d_q:
+            half.finish()
         return sums
 
     def _send_home(self, step: int, owed: _Terms, sums: Tables) -> tuple[Transfer, _Terms]:

@@ -87,6 +87,14 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 && !problem.hasNarrowCache() ? 192 : 128;
   s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
   const ScoreWork score(problem);
+  // Rows that straddle L2's sectors load slowly, and a taller tile loads K and V less often.
+  const bool straddles = s.rows == 128 && problem.q.dim % 16 != 0 && problem.v.dim <= 80 &&
+                         problem.q.dim <= 80 && !problem.hasNarrowCache() && score.steps == 0 &&
+                         problem.op.getWeights().empty();
+  if (straddles) {
+    s.rows = 192;
+    s.keys = 80;
+  }
   // Beside a long score the products take no time, and its copies would take ptxas long.
   constexpr int longScore = 32, mostScoreSteps = 128 * 80;
   if (const int steps = score.steps + stepsByKey(problem.op.getWeights()); steps > longScore)
@@ -99,7 +107,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   if (s.speculative)
     s.slack = mostSlack(problem);
   if (s.consumers() == 3) {
-    s.stages = 4;
+    s.stages = straddles ? 3 : 4;
     // Three warpgroups leave no registers for a score, or a mask's bits, beside 128 keys.
     if (score.steps > 0 || !readsOfBits(problem).empty() || !problem.op.getDropout().empty())
       s.keys = std::min(s.keys, score.readsTableByRow ? 64 : 96);

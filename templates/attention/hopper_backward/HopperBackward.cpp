@@ -141,10 +141,13 @@ void HopperBackward::emit(const Problem &problem, const Schedule &s, Plan &plan)
     const SweepPipeline pipeline(b, problem, sweep, tiling);
     b.syncBlock();
     roles.front().body = [&](Val warp) {
-      b.when(inRange(warp - 2, blockLoaders), [&] { emitBlockLoader(pipeline, pass, warp - 2); }, [&] {
-      runOnePerWarp(b, warp,
-                    {[&] { emitScheduler(pipeline, pass, s.cacheMegabytes); },
-                     [&] { emitTileLoader(pipeline, pass); }});});
+      b.when(
+          inRange(warp - 2, blockLoaders), [&] { emitBlockLoader(pipeline, pass, warp - 2); },
+          [&] {
+            runOnePerWarp(b, warp,
+                          {[&] { emitScheduler(pipeline, pass, s.cacheMegabytes); },
+                           [&] { emitTileLoader(pipeline, pass); }});
+          });
     };
     const bool readsAhead = consumerRegisters(problem, sweep, tiling) + 8 <= registersOfLast(roles);
     roles.back().body = [&](Val warp) {

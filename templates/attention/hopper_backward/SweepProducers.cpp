@@ -158,9 +158,11 @@ void emitBlockLoader(const SweepPipeline &pipeline, const Backward &pass, Val pa
     b.when(survey.needsClearing, unclearedCursor.variables(), clearFirst,
            [&] { load(b, pass, tokens, maps, targets, slot, loaded); });
   };
-  forEachOrder(pipeline, unclearedCursor.variables(), [&](const BlockOrder &order, const Cursor &cursor) {
-    b.when(cursor.parity() == parity, unclearedCursor.variables(), [&] { loadBlock(order, cursor); });
-  });
+  forEachOrder(pipeline, unclearedCursor.variables(),
+               [&](const BlockOrder &order, const Cursor &cursor) {
+                 b.when(cursor.parity() == parity, unclearedCursor.variables(),
+                        [&] { loadBlock(order, cursor); });
+               });
 }
 
 void emitTileLoader(const SweepPipeline &pipeline, const Backward &pass) {
@@ -168,16 +170,17 @@ void emitTileLoader(const SweepPipeline &pipeline, const Backward &pass) {
   const auto maps = mapsOf(b, pass, pipeline.buffers.held, pipeline.sweep.side);
   Cursor tileCursor(b);
   Val startsTile = b.boolean(true);
-  forEachOrder(pipeline, {tileCursor.variables(), startsTile}, [&](const BlockOrder &order, const Cursor &) {
-    b.when(startsTile, tileCursor.variables(), [&] {
-      const auto slot = pipeline.tiles[tileCursor];
-      slot.acquire();
-      load(b, pass, order.owner.tile, maps, inSlot(b, pipeline.buffers.held, slot.index()), slot,
-           order.owner);
-      tileCursor.advance();
-    });
-    startsTile = order.block.block.isLast();
-  });
+  forEachOrder(pipeline, {tileCursor.variables(), startsTile},
+               [&](const BlockOrder &order, const Cursor &) {
+                 b.when(startsTile, tileCursor.variables(), [&] {
+                   const auto slot = pipeline.tiles[tileCursor];
+                   slot.acquire();
+                   load(b, pass, order.owner.tile, maps,
+                        inSlot(b, pipeline.buffers.held, slot.index()), slot, order.owner);
+                   tileCursor.advance();
+                 });
+                 startsTile = order.block.block.isLast();
+               });
   pipeline.tiles.close(tileCursor);
 }
 

@@ -70,10 +70,9 @@ private:
     const Val pendingS =
         b_.mmaAsyncTransposed(p_.queries[tileCursor_].tile(), p_.k.ready[cursor_].tile());
     const Val firstKey = block.index() * keys;
-    const Scoring scoring =
-        problem_.listsKeys()
-            ? ofTile.at(positionsOf(b_, problem_, tile, b_.columnIndices(firstKey, keys, fragment)))
-            : ofTile.withBits(block, keys);
+    const Scoring scoring = problem_.listsKeys()
+                                ? ofTile.at(positionsOfColumns(b_, problem_, tile, firstKey, keys))
+                                : ofTile.withBits(block, keys);
     await(Used);
     const Val S = b_.mmaWait(pendingS);
     releaseQueryAfter(block);

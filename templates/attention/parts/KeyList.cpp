@@ -24,4 +24,10 @@ Val positionsOf(KernelBuilder &b, const AttentionProblem &problem, const QueryTi
   });
 }
 
+Val positionsOfColumns(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
+                       Val first, int count) {
+  const Val entries = b.columnIndices(first, roundUp(count, tile::warpSize), columnPerLane);
+  return b.spread(positionsOf(b, problem, tile, entries), count, fragment);
+}
+
 } // namespace treadle::templates

@@ -13,5 +13,8 @@ Val listLength(KernelBuilder &b, const AttentionProblem &problem, const Bindings
 /// lists, entries are positions already.
 Val positionsOf(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
                 Val entries);
+/// Those of `count` entries from `first`, as a row of a fragment. Each is read once in the warp.
+Val positionsOfColumns(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
+                       Val first, int count);
 
 } // namespace treadle::templates

@@ -159,8 +159,7 @@ Partial WarpAttention::attend(const QueryTile &tile, KeyBlockWalk &walk, Upcomin
     const Val firstKey = block.index() * schedule_.keys + keyWarp_ * warpKeys;
     const Scoring ofBlock = [&] {
       if (problem_.listsKeys())
-        return scoring.at(
-            positionsOf(b_, problem_, tile, b_.columnIndices(firstKey, warpKeys, fragment)));
+        return scoring.at(positionsOfColumns(b_, problem_, tile, firstKey, warpKeys));
       return schedule_.keyWarps == 1 ? scoring.withBits(block, warpKeys) : scoring;
     }();
     const Val P = weights.weigh(dots, firstKey, block.masked(), ofBlock);

@@ -78,6 +78,22 @@ TEST_P(BackwardTest, ScoresThatNeedMoreRegistersWithAndWithoutFusing) {
     }
 }
 
+TEST_P(BackwardTest, APairOfWarpgroupsSharesEachKindOfScore) {
+  if (GetParam() != "sm_90a")
+    GTEST_SKIP() << "only Hopper pairs them";
+  constexpr const char *paired = "dk.rows=64 dk.columns=64 dk.stages=3";
+  for (const char *body :
+       {"keep 0 <= q.pos - k.pos < 90", "score softcap(dot(q, k) / 11, 5) * (1 + q.row / 99)",
+        "weights softmax(dropout = 0.2, seed = 3)"}) {
+    const AttentionText text{.body = body, .qStorage = "ragged", .kvStorage = "ragged"};
+    EXPECT_TRUE(Trial(backwardOf(text, {"q", "k", "v"}, paired),
+                      {.qLengths = {130, 0, 17}, .kvLengths = {150, 20, 70}, .gaps = true},
+                      platform())
+                    .matchesReference());
+  }
+  EXPECT_THROW(Trial(backwardOf({}, {"q", "k"}, paired), {}, platform()).run(), Error);
+}
+
 TEST_P(BackwardTest, CommonKernelsAssembleWithNoSpills) {
   std::unique_ptr<Assembler> assembler = findAssembler(Settings::fromEnvironment(), GetParam());
   if (!assembler)

@@ -39,6 +39,8 @@ Sweep BackwardSchedule::fuse(const BackwardProblem &problem) {
   dkRows = 2 * pieceOfDQ;
   dkColumns = problem.fusedColumns();
   dvColumns = 0;
+  // The f32 sums of dQ must stay in L2 too.
+  cacheMegabytes = std::min(cacheMegabytes, 4);
   return sweeps(problem).back();
 }
 
