@@ -9,6 +9,16 @@
 
 namespace treadle::templates {
 
+/// The keys of a schedule that hold for all launches of an attention.
+struct CommonSchedule {
+  /// The most that the bits of a survey of the mask may take. With 0 there is no survey.
+  int surveyMegabytes = 0;
+  /// Whether to evaluate the mask again even if the workspace still holds its survey.
+  int surveysAfresh = 0;
+  /// Of each four exponentials of a softmax or reciprocals of a sigmoid, those computed by FMAs.
+  int byFma = 0;
+};
+
 /// A kernel after the `attn` passes, and the calls that its code is for.
 struct Job {
   mlir::Operation *kernel;
@@ -20,6 +30,7 @@ struct Job {
   bool hasLongQueries, hasOneTileOfQueries;
   /// Of a backward pass, from its traits.
   bool deterministic, keysMayOverlap;
+  CommonSchedule common = {};
 };
 
 /// Keeps the first rule that a schedule breaks.

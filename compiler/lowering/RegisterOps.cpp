@@ -1,3 +1,4 @@
+#include "compiler/lowering/ByFma.h"
 #include "compiler/lowering/Conversions.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Offsets.h"
@@ -51,8 +52,11 @@ void lower(Lowering &l, MapOp op) {
   const auto evaluate = [&](int row, int index) {
     const auto element = [&](Value value) -> Val & { return tiles.at(value).at(row, index); };
     for (Operation &scalar : op.getBody()->without_terminator())
-      if (Val &value = element(scalar.getResult(0)); value.isAbsent())
-        value = lowerScalarOp(l, scalar, llvm::map_to_vector(scalar.getOperands(), element));
+      if (Val &value = element(scalar.getResult(0)); value.isAbsent()) {
+        const auto operands = llvm::map_to_vector(scalar.getOperands(), element);
+        const std::optional<Val> byFma = lowerByFma(l, scalar, operands, index);
+        value = byFma ? *byFma : lowerScalarOp(l, scalar, operands);
+      }
     result.at(row, index) = element(op.getBody()->getTerminator()->getOperand(0));
   };
   // In the order of an accumulator's registers.

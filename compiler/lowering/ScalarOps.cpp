@@ -140,7 +140,11 @@ Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
   const Val x = operands.front();
   const auto angle = [&] { return mayApproximate(op) ? x : reduceAngle(e, x); };
   return llvm::TypeSwitch<Operation *, Val>(&op)
-      .Case([&](arith::DivFOp) { return divide(e, x, operands[1]); })
+      .Case([&](arith::DivFOp) {
+        if (op.hasAttr(tile::byFmaAttribute))
+          return reciprocal(e, operands[1]);
+        return divide(e, x, operands[1]);
+      })
       .Case([&](math::Exp2Op) { return fastExp2(e, x); })
       .Case([&](math::ExpOp) {
         return mayApproximate(op) ? fastExp2(e, x * std::numbers::log2e) : exponential(e, x);

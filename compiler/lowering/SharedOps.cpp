@@ -42,10 +42,40 @@ void lower(Lowering &l, StoreOp op) {
   });
 }
 
+/// Calls `access` for each of a thread's elements, in the order of an accumulator's registers.
+void forEachInWindows(Lowering &l, Value line, Value starts, ThreadTile &tile,
+                      function_ref<void(Val address, Val &element)> access) {
+  const RegsType type = tile.type;
+  Registers rows;
+  for (const Val &start : l.registers(starts))
+    rows.push_back(l.scalar(line) + (start + l.firstColumn(type)) * 4);
+  for (int first = 0; first < type.columnsPerThread(); first += type.getRun())
+    for (int row = 0; row < type.rowsPerThread(); ++row)
+      for (int i = 0; i < type.getRun(); ++i)
+        access(rows[row] + (first * type.getLanes() + i) * 4, tile.at(row, first + i));
+}
+
+void lower(Lowering &l, LoadWindowsOp op) {
+  ThreadTile result(op.getType());
+  forEachInWindows(l, op.getSource(), op.getStarts(), result, [&](Val address, Val &element) {
+    element = loadVector(l, "shared", address, l.boolean(true), 4, result.type.getElement())[0];
+  });
+  l.bind(op, result.registers);
+}
+
+void lower(Lowering &l, StoreWindowsOp op) {
+  ThreadTile value = l.tile(op.getValue());
+  const Val owner = l.isOwner(value.type);
+  forEachInWindows(l, op.getTarget(), op.getStarts(), value, [&](Val address, Val &element) {
+    storeVector(l, "shared", address, owner, 4, element);
+  });
+}
+
 } // namespace
 
 bool lowerSharedOp(Lowering &l, Operation &op) {
-  return dispatch<AllocOp, ViewOp, LoadOp, StoreOp>(op, [&](auto typed) { lower(l, typed); });
+  return dispatch<AllocOp, ViewOp, LoadOp, StoreOp, LoadWindowsOp, StoreWindowsOp>(
+      op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -99,8 +99,14 @@ void lower(Lowering &l, ReleaseOp op) {
 void lower(Lowering &l, CopyBoxOp op) {
   const SharedType target = op.getTarget().getType();
   Registers inputs{l.scalar(op.getTarget()), l.scalar(op.getMap()), Slot(l, op).full};
+  const size_t rank = op.getMap().getDefiningOp<TensorMapOp>().getBox().size();
+  std::string setColumn = "mov.b32 column,";
+  if (op.getCoordinates().size() == rank) {
+    setColumn = fmt::format("add.s32 column, ${},", inputs.size());
+    inputs.push_back(l.scalar(op.getCoordinates().front()));
+  }
   std::string coordinates;
-  for (const Value coordinate : op.getCoordinates()) {
+  for (const Value coordinate : op.getCoordinates().take_back(rank - 1)) {
     coordinates += fmt::format(", ${}", inputs.size());
     inputs.push_back(l.scalar(coordinate));
   }
@@ -119,11 +125,11 @@ void lower(Lowering &l, CopyBoxOp op) {
     extras += ", policy";
   }
   for (int panel = 0; panel < target.panels(); ++panel)
-    text += fmt::format(
-        "\n\tmov.b32 column, {}; @leader cp.async.bulk.tensor.{}d.shared::cluster."
-        "global.mbarrier::complete_tx::bytes{} [$0+{}], [$1, {{column{}}}], [$2]{};",
-        panel * panelWidthBytes / bytesOf(target.getElement()), op.getCoordinates().size() + 1,
-        modifiers, panel * target.panelBytes(), coordinates, extras);
+    text +=
+        fmt::format("\n\t{} {}; @leader cp.async.bulk.tensor.{}d.shared::cluster."
+                    "global.mbarrier::complete_tx::bytes{} [$0+{}], [$1, {{column{}}}], [$2]{};",
+                    setColumn, panel * panelWidthBytes / bytesOf(target.getElement()), rank,
+                    modifiers, panel * target.panelBytes(), coordinates, extras);
   l.ptx(text + " }", inputs);
 }
 

@@ -1,15 +1,18 @@
 #include "compiler/schedule/Schedule.h"
 
 #include "dialect/attn/Precision.h"
-#include "dialect/tile/Tile.h"
+#include "dialect/tile/Val.h"
 #include "runtime/Fail.h"
+#include "templates/attention/parts/CommonSchedule.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <set>
 
 using namespace mlir;
@@ -59,12 +62,41 @@ void markPrecision(Operation *kernel, const Target &target) {
   }
 }
 
+/// A `weights` region is computed for each pair, and no factor of it can join the softmax's scale.
+void cheapenDivisions(Region &region, int byFma) {
+  if (region.empty())
+    return;
+  const attn::OpSet afterSums = attn::opsAfterSums(region.front());
+  for (Operation *op : templates::sigmoidsIn(region))
+    op->setAttr(tile::byFmaAttribute, Builder(op).getI32IntegerAttr(byFma));
+  for (arith::DivFOp op : llvm::to_vector(region.getOps<arith::DivFOp>())) {
+    APFloat divisor(0.0F);
+    if (!afterSums.contains(op) || !op.getType().isF32() ||
+        !matchPattern(op.getRhs(), m_ConstantFloat(&divisor)))
+      continue;
+    const float inverse = 1 / divisor.convertToFloat();
+    if (!std::isnormal(inverse))
+      continue;
+    OpBuilder builder(op);
+    const Value factor =
+        arith::ConstantOp::create(builder, op.getLoc(), builder.getF32FloatAttr(inverse));
+    op.replaceAllUsesWith(Value(arith::MulFOp::create(builder, op.getLoc(), op.getLhs(), factor)));
+    op.erase();
+  }
+}
+
 } // namespace
 
 Schedule::Schedule(Operation *kernel, const CompileRequest &request)
     : job_(jobOf(kernel, request)) {
   // Templates learn what fits by making their buffers.
   kernel->getContext()->loadDialect<tile::TileDialect>();
+  if (isa<attn::AttentionOp>(kernel)) {
+    // The templates' own choices depend on the common keys.
+    job_.common = builtIn_ = templates::chooseCommonSchedule(job_);
+    change(request.schedule);
+    idleWords_.clear();
+  }
   for (const templates::Template *source : templates::allTemplates())
     if (source->isFor(kernel) && source->applies(job_))
       launches_.push_back({source, source->choose(job_)});
@@ -83,6 +115,12 @@ void Schedule::change(std::string_view changes) {
       llvm::copy(source->keys(), std::inserter(keys, keys.end()));
     }
 
+  if (isa<attn::AttentionOp>(job_.kernel)) {
+    headings.emplace(templates::commonHeading);
+    for (const auto &field : templates::commonFields)
+      keys.insert(field.first);
+  }
+
   SmallVector<StringRef> words;
   llvm::SplitString(changes, words, " \t\n,");
   for (const StringRef word : words) {
@@ -99,6 +137,11 @@ void Schedule::change(std::string_view changes) {
       fail(ErrorKind::Argument, "schedule key '{}' needs a whole number up to 65535, not '{}'", key,
            number.str());
     bool isUsed = false;
+    for (const auto &[name, member] : templates::commonFields)
+      if (name == key) {
+        job_.common.*member = value;
+        isUsed = true;
+      }
     for (Launch &launch : launches_)
       for (auto [name, setting] : llvm::zip_equal(launch.source->keys(), launch.values))
         if (name == key) {
@@ -112,6 +155,7 @@ void Schedule::change(std::string_view changes) {
 
 std::string Schedule::brokenRule() const {
   templates::Rules rules;
+  templates::checkCommonSchedule(job_.common, rules);
   for (const Launch &launch : launches_)
     launch.source->check(job_, launch.values, rules);
   return rules.broken();
@@ -124,15 +168,21 @@ std::string Schedule::text() const {
     for (const auto [key, value] : llvm::zip_equal(launch.source->keys(), launch.values))
       text += fmt::format(" {}={}", key, value);
   }
-  return text;
+  std::string common;
+  for (const auto &[key, member] : templates::commonFields)
+    if (job_.common.*member != 0 || builtIn_.*member != 0)
+      common += fmt::format(" {}={}", key, job_.common.*member);
+  return common.empty() ? text : fmt::format("{}\n{}{}", text, templates::commonHeading, common);
 }
 
 ScheduleReport Schedule::report() const {
   const Launch &first = launches_.front();
   auto [tokens, keys, notes] = first.source->describe(job_, first.values);
-  if (auto attention = dyn_cast<attn::AttentionOp>(job_.kernel);
-      attention && !attention.getKeep().getOps<attn::CallOp>().empty())
-    notes.emplace_back("the mask calls CUDA C++, so only its other conditions can skip tiles");
+  if (auto attention = dyn_cast<attn::AttentionOp>(job_.kernel)) {
+    llvm::append_range(notes, templates::notesOnCommonSchedule(job_));
+    if (job_.common.surveyMegabytes == 0 && !attention.getKeep().getOps<attn::CallOp>().empty())
+      notes.emplace_back("the mask calls CUDA C++, so only its other conditions can skip tiles");
+  }
   for (const std::string &word : idleWords_)
     notes.push_back(fmt::format("The key {} has no effect: no launch here reads it.", word));
   return {text(), tokens, keys, notes};
@@ -159,7 +209,9 @@ std::vector<std::string> Schedule::candidates() const {
 
 void Schedule::replaceKernel() const {
   markPrecision(job_.kernel, job_.target);
-  if (isa<attn::AttentionOp>(job_.kernel)) {
+  if (auto attention = dyn_cast<attn::AttentionOp>(job_.kernel)) {
+    for (Region *region : {&attention.getWeights(), &attention.getDWeights()})
+      cheapenDivisions(*region, job_.common.byFma);
     // The limit on lengths keeps the distance between two coordinates within i32.
     job_.kernel->walk([](arith::SubIOp op) {
       if (op.getLhs().getDefiningOp<attn::CoordOp>() && op.getRhs().getDefiningOp<attn::CoordOp>())

@@ -12,7 +12,8 @@ public:
   /// that the request leaves out is that of a long, aligned call on pages of 16.
   Schedule(mlir::Operation *kernel, const CompileRequest &request);
 
-  /// One line of "key=value" words for each launch, which a request's changes may repeat.
+  /// One line of "key=value" words for each launch, which a request's changes may repeat. A last
+  /// line has the common keys, except those that are 0 and built in so.
   std::string text() const;
   ScheduleReport report() const;
   /// Changes to the first launch that are valid and worth timing.
@@ -32,6 +33,7 @@ private:
   std::string brokenRule() const;
 
   templates::Job job_;
+  templates::CommonSchedule builtIn_;
   std::vector<Launch> launches_;
   std::vector<std::string> idleWords_;
 };

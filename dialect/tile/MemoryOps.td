@@ -32,6 +32,21 @@ def Tile_StoreOp : Tile_CheckedOp<"store"> {
   let arguments = (ins Tile_Regs:$value, Tile_Shared:$target, Optional<Tile_Regs>:$valid);
 }
 
+def Tile_LoadWindowsOp : Tile_CheckedOp<"load_windows"> {
+  let summary = "Reads each row from a place of its own in shared memory";
+  let description = [{
+    `source` is taken as one line of 32-bit elements, with no swizzle. `starts` has one column, and
+    element (r, c) of the result is element `starts[r] + c` of the line. Rows may overlap.
+  }];
+  let arguments = (ins Tile_Shared:$source, Tile_Regs:$starts);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_StoreWindowsOp : Tile_CheckedOp<"store_windows"> {
+  let summary = "The reverse of `tile.load_windows`, for rows that do not overlap";
+  let arguments = (ins Tile_Regs:$value, Tile_Shared:$target, Tile_Regs:$starts);
+}
+
 def Tile_ReadOp : Tile_CheckedOp<"read", [Pure]> {
   let summary = "A scalar from global memory that this launch does not write, or 0 if not valid";
   let arguments = (ins I64:$address, I1:$valid, TypeAttr:$stored);
@@ -120,9 +135,9 @@ def Tile_CopyWaitOp : Tile_Op<"copy_wait"> {
 def Tile_CopyBoxOp : Tile_CheckedOp<"copy_box"> {
   let summary = "A warp starts to copy one TMA box for each panel of `target`";
   let description = [{
-    `coordinates` are those of every axis but the innermost. The bytes count toward the ring's
-    `tile.commit` of the same step. `readOnce` asks L2 to evict the data first. If the ring spans
-    the cluster, the box goes to every block of it.
+    `coordinates` are innermost first. That of the innermost axis is a multiple of 16 bytes, and is 0
+    if it is left out. The bytes count toward the ring's `tile.commit` of the same step. `readOnce`
+    asks L2 to evict the data first. If the ring spans the cluster, the box goes to every block of it.
   }];
   let arguments = (ins Tile_TensorMap:$map, Tile_Shared:$target, Tile_Ring:$ring, I32:$step,
                        Variadic<I32>:$coordinates, UnitAttr:$readOnce);

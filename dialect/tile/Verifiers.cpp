@@ -27,6 +27,14 @@ LogicalResult verifyTransfer(Operation *op, RegsType regs, SharedType shared) {
                  "needs tiles of the same element type and shape");
 }
 
+LogicalResult verifyWindows(Operation *op, RegsType regs, SharedType shared, RegsType starts) {
+  return require(op,
+                 regs.getElement() == shared.getElement() && bytesOf(regs.getElement()) == 4 &&
+                     starts ==
+                         regs.withColumns(1, 1).withElement(IntegerType::get(op->getContext(), 32)),
+                 "needs tiles of one 32-bit type, and an i32 for each row");
+}
+
 LogicalResult verifyZip(Operation *op, RegsType whole, RegsType even, RegsType odd) {
   return require(op,
                  !isPacked(whole.getElement()) && whole.getRun() > 1 && even == odd &&
@@ -268,6 +276,14 @@ LogicalResult StoreOp::verify() {
   return verifyTransfer(*this, type, getTarget().getType());
 }
 
+LogicalResult LoadWindowsOp::verify() {
+  return verifyWindows(*this, getType(), getSource().getType(), getStarts().getType());
+}
+
+LogicalResult StoreWindowsOp::verify() {
+  return verifyWindows(*this, getValue().getType(), getTarget().getType(), getStarts().getType());
+}
+
 LogicalResult ReadOp::verify() {
   const Type stored = getStored();
   return require(*this,
@@ -318,8 +334,9 @@ LogicalResult CopyBoxOp::verify() {
   if (map)
     for (const int size : map.getBox().drop_front())
       rows *= size;
+  const size_t given = getCoordinates().size();
   return require(*this,
-                 map && map.getBox().size() == getCoordinates().size() + 1 &&
+                 map && (map.getBox().size() == given + 1 || map.getBox().size() == given) &&
                      rows == getTarget().getType().getRows(),
                  "needs a coordinate for each outer axis, and a target as high as the box");
 }

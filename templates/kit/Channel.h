@@ -16,6 +16,8 @@ public:
 
   void advance() { step_ = step_ + 1; }
   Cursor previous() const { return Cursor(step_ - 1); }
+  /// In a channel that has `count` steps for each of this cursor's.
+  Cursor part(Val index, int count) const { return Cursor(step_ * count + index); }
   /// 0 and 1 in turn.
   Val parity() const { return step_ & 1; }
   Variables variables() { return step_; }

@@ -256,6 +256,16 @@ void KernelBuilder::store(Val value, Val target, Val valid, Here here) {
   createAt<StoreOp>(here, value.value(), target.value(), valid.value());
 }
 
+Val KernelBuilder::loadWindows(Val source, Val starts, int columns, Layout layout, Here here) {
+  const RegsType type = regs(source.shared().getElement(), rowsOf(starts), columns, layout);
+  return wrap(createAt<LoadWindowsOp>(here, type, source.value(), starts.value()));
+}
+
+void KernelBuilder::storeWindows(Val value, Val target, Val starts, Here here) {
+  createAt<StoreWindowsOp>(here, value.value(), target.value(),
+                           broadcast(starts, value.regs().withColumns(1, 1)).value());
+}
+
 Val KernelBuilder::read(Val address, Val valid, Type stored, Type result) {
   return elementwise({address, valid}, [&](ValueRange scalars) -> Value {
     return create<ReadOp>(result, scalars[0], scalars[1], stored);

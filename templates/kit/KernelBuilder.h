@@ -126,6 +126,8 @@ public:
   Val viewColumns(Val source, Val first, int columns);
   Val load(Val source, Layout layout, Here here = Here::current());
   void store(Val value, Val target, Val valid = {}, Here here = Here::current());
+  Val loadWindows(Val source, Val starts, int columns, Layout layout, Here here = Here::current());
+  void storeWindows(Val value, Val target, Val starts, Here here = Here::current());
 
   Val read(Val address, Val valid, mlir::Type stored, mlir::Type result);
   void prefetch(Val address, Val valid);

@@ -151,12 +151,7 @@ private:
     p_.write(message, warp_, weights.finish(O, Scoring(b_, problem_, rowsOf(message.tile))));
   }
 
-  Scoring scoringOf(const QueryRows &rows) {
-    return {b_, problem_, rows, [this](Expression &expression) {
-              if (const auto &entries = p_.entries)
-                p_.tables.supply(expression, (*entries)[cursor_].index());
-            }};
-  }
+  Scoring scoringOf(const QueryRows &rows) { return p_.scoringOf(rows, warp_, cursor_); }
   Val firstKey() const { return block_.index() * schedule_.keys; }
   QueryRows rowsOf(const QueryTile &tile) {
     return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));

@@ -55,6 +55,34 @@ int keysBesideWeights(const AttentionProblem &problem, const HopperSchedule &s) 
   return isTight ? 64 : 96;
 }
 
+bool canStagePairs(const AttentionProblem &problem, const HopperSchedule &s) {
+  return !termsByDistance(problem).empty() ||
+         (!s.speculative && !readsOfMatrices(problem, s.pack).empty());
+}
+
+/// A schedule that names larger tiles, and not `stage_pairs`, must still fit.
+HopperSchedule fitted(const AttentionProblem &problem, HopperSchedule s) {
+  while (s.stagePairs > 0 && Pipeline::sharedBytes(problem, s) > problem.target.sharedBytesPerBlock)
+    --s.stagePairs;
+  return s;
+}
+
+/// Staging the tables that are read by pair is worth a buffer of Q, or else narrower blocks.
+HopperSchedule withStagedPairs(const AttentionProblem &problem, const HopperSchedule &plain) {
+  constexpr int leastKeys = 64;
+  HopperSchedule s = plain;
+  s.stagePairs = 1;
+  for (; s.keys >= leastKeys; s.keys -= 32) {
+    HopperSchedule lean = s;
+    lean.queryBuffers = 1;
+    lean.overlapTiles = false;
+    for (const HopperSchedule &each : {s, lean})
+      if (fitted(problem, each).stagePairs != 0)
+        return each;
+  }
+  return plain;
+}
+
 /// Producers, then wideners if there are any, then consumers. They have no bodies yet.
 std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule &s) {
   constexpr int few = 32, usual = 40, many = 56;
@@ -101,7 +129,8 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   if (s.consumers() == 3) {
     s.stages = 4;
     // Three warpgroups leave no registers for a score, or a mask's bits, beside 128 keys.
-    if (score.steps > 0 || !readsOfBits(problem).empty() || !problem.op.getDropout().empty())
+    if (score.steps > 0 || !readsOfBits(problem).empty() || problem.surveysMask() ||
+        !problem.op.getDropout().empty())
       s.keys = std::min(s.keys, score.readsTableByRow ? 64 : 96);
   }
   if (!problem.op.getWeights().empty())
@@ -120,7 +149,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   s.stageTables = !readsByKey(problem).empty() && !(s.consumers() == 3 && s.keys == 64);
   if (s.stageTables && !fits())
     s.stageTables = false;
-  return s;
+  return canStagePairs(problem, s) ? withStagedPairs(problem, s) : s;
 }
 
 void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rules) {
@@ -131,7 +160,9 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
   rules.require(!s.speculative || problem.op.getWeights().empty(),
                 "hopeful must be 0 with weights of your own, key_sum or key_max");
   s.checkOrder(problem, s.rows, rules);
-  if (!checkPipeline(problem, s, rules))
+  rules.require(s.stagePairs <= 4, "stage_pairs must be from 0 to 4");
+  if (!s.checkTiling(rules, mostSlack(problem)) ||
+      !checkPipeline(problem, fitted(problem, s), rules))
     return;
   rules.require(consumerRegisters(problem, s) <= registersOfLast(rolesOf(problem, s)),
                 "the tiles do not fit in registers");
@@ -146,11 +177,15 @@ Axes HopperPrefill::candidates(const Problem &problem, const Schedule &s) {
 }
 
 Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
-  return describePipeline(problem, s);
+  Description description = describePipeline(problem, s);
+  if (const int stages = fitted(problem, s).stagePairs; stages != s.stagePairs)
+    description.notes.push_back(
+        "Shared memory has room only for stage_pairs=" + std::to_string(stages) + ".");
+  return description;
 }
 
 void HopperPrefill::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  emitPipeline(problem, s, plan, rolesOf(problem, s),
+  emitPipeline(problem, fitted(problem, s), plan, rolesOf(problem, s),
                [&](const Pipeline &pipeline, std::vector<Role> &roles) {
                  if (problem.hasNarrowCache())
                    roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };

@@ -21,6 +21,7 @@ struct HopperPrefill {
       {"overlap_tiles", &Schedule::overlapTiles},
       {"hopeful", &Schedule::speculative},
       {"stage_tables", &Schedule::stageTables},
+      {"stage_pairs", &Schedule::stagePairs},
       {"free_sms", &Schedule::freeSms},
       {"split_blocks", &Schedule::splitBlocks},
   };

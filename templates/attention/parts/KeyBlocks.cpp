@@ -1,6 +1,7 @@
 #include "templates/attention/parts/KeyBlocks.h"
 
 #include "templates/attention/parts/KeyList.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 
 namespace treadle::templates {
 namespace {
@@ -18,10 +19,7 @@ Val lengthIn(const Bindings &box, Side side) {
 }
 
 /// Of a range that is not empty and starts within the request.
-Verdict judge(KernelBuilder &b, const Expression &bounds, Bindings box, BlockRange blocks,
-              BlockSize size) {
-  if (bounds.empty())
-    return {b.boolean(true), b.boolean(true)};
+Bindings narrowed(Bindings box, BlockRange blocks, BlockSize size) {
   const Val end = min(blocks.end * size.tokens, lengthIn(box, size.side));
   const Val first = blocks.first * size.tokens, last = end - 1;
   box.ranges[size.side == Side::Keys ? Coordinate::KPos : Coordinate::QRow] = {first, last};
@@ -29,8 +27,26 @@ Verdict judge(KernelBuilder &b, const Expression &bounds, Bindings box, BlockRan
     const Val history = lengthIn(box, Side::Keys) - lengthIn(box, Side::Queries);
     box.ranges[Coordinate::QPos] = {history + first, history + last};
   }
+  return box;
+}
+
+Verdict judge(const Expression &bounds, const Bindings &box) {
   const std::vector<Val> results = bounds.evaluateAll(box);
   return {results[0], results[1]};
+}
+
+/// By the survey, in a call that has one.
+Verdict judgeBest(KernelBuilder &b, const AttentionProblem &problem, const Expression &bounds,
+                  const Bindings &box) {
+  if (!problem.surveysMask())
+    return judge(bounds, box);
+  const MaskSurvey survey(b, problem);
+  Verdict verdict{b.boolean(true), b.boolean(false)};
+  b.when(
+      survey.exists(), {verdict.maySee, verdict.seesAll},
+      [&] { std::tie(verdict.maySee, verdict.seesAll) = survey.judge(box); },
+      [&] { verdict = judge(bounds, box); });
+  return verdict;
 }
 
 BlockRange allBlocks(KernelBuilder &b, const Bindings &box, BlockSize size) {
@@ -46,7 +62,7 @@ BlockRange visibleBlocks(KernelBuilder &b, const AttentionProblem &problem, cons
   if (bounds.empty())
     return all;
   const auto maySee = [&](Val first, Val end) {
-    return judge(b, bounds, box, {first, end}, size).maySee;
+    return judge(bounds, narrowed(box, {first, end}, size)).maySee;
   };
 
   BlockRange range = all;
@@ -77,7 +93,7 @@ BlockRange blocksToWalk(KernelBuilder &b, const AttentionProblem &problem, const
 
 KeyBlockWalk::KeyBlockWalk(KernelBuilder &b, const AttentionProblem &problem, Bindings box,
                            BlockSize size, BlockRange range, const TableRanges &tables)
-    : b_(b), box_(std::move(box)), bounds_(b, problem.op.getBounds()),
+    : b_(b), problem_(problem), box_(std::move(box)), bounds_(b, problem.op.getBounds()),
       walksList_(problem.listsKeys()), size_(size), first_(range.first), end_(range.end),
       base_(range.end), visible_(b.i32(0)), masked_(b.i32(0)) {
   box_.tableRanges = &tables;
@@ -103,7 +119,8 @@ KeyBlock KeyBlockWalk::next(Bindings part) {
       [&] {
         base_ = base_ - warpSize;
         const Val block = max(base_ + b_.lane(), first_);
-        const Verdict verdict = judge(b_, bounds_, part, {block, block + 1}, size_);
+        const Verdict verdict =
+            judgeBest(b_, problem_, bounds_, narrowed(part, {block, block + 1}, size_));
         visible_ = b_.ballot(verdict.maySee && base_ + b_.lane() >= first_);
         masked_ = b_.ballot(!(verdict.seesAll && isWhole(block)));
       });

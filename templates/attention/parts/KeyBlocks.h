@@ -61,6 +61,7 @@ public:
 
 private:
   KernelBuilder &b_;
+  const AttentionProblem &problem_;
   Bindings box_;
   Expression bounds_;
   /// The blocks are then those of a list's entries. None can be skipped, and all need a mask.

@@ -1,5 +1,7 @@
 #include "templates/attention/parts/LongMask.h"
 
+#include "templates/attention/parts/survey/MaskSurvey.h"
+
 namespace treadle::templates {
 
 bool hasLongMask(const AttentionProblem &problem) {
@@ -7,8 +9,15 @@ bool hasLongMask(const AttentionProblem &problem) {
   return !problem.listsKeys() && stepsByKey(problem.op.getKeep()) > mostSteps;
 }
 
-Val evaluateLongMask(KernelBuilder &b, const AttentionProblem &problem, Bindings bindings,
-                     const std::map<attn::Coordinate, Val> &firsts, int rows, int columns) {
+bool takesMaskAsBits(const AttentionProblem &problem) {
+  return problem.surveysMask() || hasLongMask(problem);
+}
+
+Val maskFromBits(KernelBuilder &b, const AttentionProblem &problem, Bindings bindings,
+                 const std::map<attn::Coordinate, Val> &firsts, int rows, int columns) {
+  if (problem.surveysMask())
+    return b.unpackBits(MaskSurvey(b, problem).words(bindings, firsts, rows, columns), columns,
+                        fragment);
   constexpr int step = fragment.lanes * fragment.run;
   const int count = columns / fragment.lanes;
   const Expression keep(b, problem.op.getKeep());

@@ -9,9 +9,12 @@ namespace treadle::templates {
 
 bool hasLongMask(const AttentionProblem &problem);
 
-/// `keep` for the `rows` x `columns` of a fragment. `bindings` has the coordinates of its rows, and
-/// `firsts` those that count columns, at the first one.
-Val evaluateLongMask(KernelBuilder &b, const AttentionProblem &problem, Bindings bindings,
-                     const std::map<attn::Coordinate, Val> &firsts, int rows, int columns);
+/// Whether `keep` is not copied for each score, because it is long or has been surveyed.
+bool takesMaskAsBits(const AttentionProblem &problem);
+
+/// Such a `keep` for the `rows` x `columns` of a fragment. `bindings` has the coordinates of its
+/// rows, and `firsts` those that count columns, at the first one.
+Val maskFromBits(KernelBuilder &b, const AttentionProblem &problem, Bindings bindings,
+                 const std::map<attn::Coordinate, Val> &firsts, int rows, int columns);
 
 } // namespace treadle::templates

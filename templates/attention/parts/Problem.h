@@ -65,6 +65,7 @@ struct AttentionProblem {
   int pageSize = 0;
   /// The 16-bit type that the tensor cores multiply.
   mlir::Type operandType;
+  CommonSchedule common;
 
   /// The arguments that hold Q, each with its first channel.
   std::vector<std::pair<HeadsTensor, int>> queryParts() const;
@@ -91,6 +92,11 @@ struct AttentionProblem {
   std::string_view obstacleToWideTemplate() const;
   /// Whether one of the prefill templates has a launch, of which that for wide heads is one.
   bool hasPrefill() const;
+  /// Whether a launch may evaluate the mask ahead, for all the others. See MaskSurvey.
+  bool canSurveyMask() const {
+    return !op.getKeep().empty() && !listsKeys() && (op->hasAttr("gradients") || hasPrefill());
+  }
+  bool surveysMask() const { return common.surveyMegabytes != 0 && canSurveyMask(); }
   /// Whether decode has a launch beside it, for the requests whose queries fit one of its tiles.
   bool leavesDecodes() const { return q.isRagged() && !(isWide() && groupSize() > 16); }
   int tokensInOneTile() const { return listsKeys() ? 1 : std::max(1, 16 / groupSize()); }

@@ -2,6 +2,7 @@
 
 #include "dialect/attn/Queries.h"
 #include "templates/attention/parts/LongMask.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 #include "templates/kit/Table.h"
 
 #include "mlir/IR/Matchers.h"
@@ -44,7 +45,7 @@ std::vector<attn::ReadOp> readsOfBits(const AttentionProblem &problem) {
            llvm::any_of(indices.drop_back(), picksRow);
   };
   std::vector<attn::ReadOp> reads;
-  if (!hasLongMask(problem))
+  if (!takesMaskAsBits(problem))
     llvm::copy_if(problem.op.getKeep().getOps<attn::ReadOp>(), std::back_inserter(reads), isOfBits);
   return reads;
 }
@@ -81,18 +82,18 @@ bool isRareProduct(mlir::Operation *op) {
 }
 
 Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
-                 Supply supply)
+                 Supply supply, std::optional<OccasionalSupply> occasional)
     : b_(b), problem_(problem), bindings_(rows.bindings), score_(b, problem.op.getScore()),
       keep_(b, problem.op.getKeep()), dropout_(b, problem.op.getDropout()),
       weights_(b, problem.op.getWeights()), readsOfBits_(readsOfBits(problem)),
-      supply_(std::move(supply)) {
+      supply_(std::move(supply)), occasional_(std::move(occasional)) {
   score_.hoist(bindings_);
-  if (!hasLongMask(problem))
+  if (!takesMaskAsBits(problem))
     keep_.hoist(bindings_);
   dropout_.hoist(bindings_);
   weights_.hoist(bindings_);
-  keepHidesEnd_ =
-      !keep_.empty() && isCausal(problem.op.getKeep().front().getTerminator()->getOperand(0));
+  keepHidesEnd_ = !keep_.empty() && !problem.surveysMask() &&
+                  isCausal(problem.op.getKeep().front().getTerminator()->getOperand(0));
   const Expression scaleRegion(b, problem.op.getScale());
   scale_ = scaleRegion.empty() ? b.f32(1) : scaleRegion.evaluate(bindings_);
   unit_ = scale_ * std::numbers::log2e;
@@ -115,6 +116,17 @@ Scoring::RareFactor Scoring::setAside(mlir::Operation *product, Val validRows) {
 }
 
 Scoring Scoring::withBits(KeyBlock block, int keys) const {
+  const int rows = bindings_.coordinates.at(attn::Coordinate::QRow).regs().getRows();
+  if (problem_.surveysMask()) {
+    const MaskSurvey survey(b_, problem_);
+    Val words = survey.noWords(rows, keys);
+    b_.when(block.masked() || onScores_.applies, words, [&] {
+      words = survey.words(bindings_, {{attn::Coordinate::KPos, block.index() * keys}}, rows, keys);
+    });
+    Scoring scoring = *this;
+    scoring.surveyedWords_ = words;
+    return scoring;
+  }
   // With fewer keys, most lanes would have no word to read.
   constexpr int leastKeys = 2 * Table::wordBits;
   if (readsOfBits_.empty() || keys < leastKeys)
@@ -122,7 +134,6 @@ Scoring Scoring::withBits(KeyBlock block, int keys) const {
   constexpr Layout layout{fragment.threads, fragment.lanes, 1};
   const int count = ceilDiv(keys, Table::wordBits);
   const int columns = roundUp(count, layout.lanes);
-  const int rows = bindings_.coordinates.at(attn::Coordinate::QRow).regs().getRows();
   std::vector<Val> words(readsOfBits_.size(), b_.splat(0, rows, columns, layout));
   b_.when(block.masked() || onScores_.applies, words, [&] {
     Bindings bindings = bindings_;
@@ -186,30 +197,49 @@ Val Scoring::thin(Val weights, Val firstKey) const {
 }
 
 Val Scoring::scores(Val dots, Val firstKey, Val masked) const {
-  const int columns = dots.regs().getColumns();
   b_.when(onDots_.applies, dots, [&] { dots = dots * onDots_.factor; });
-  Val scores = plainScores(dots, firstKey);
+  Val scores = dots;
+  b_.when(
+      occasional_ ? occasional_->exists : b_.boolean(false), scores,
+      [&] {
+        Scoring supplied = *this;
+        occasional_.value().supply(supplied.score_);
+        scores = supplied.plainScores(dots, firstKey);
+      },
+      [&] { scores = plainScores(dots, firstKey); });
   b_.when(masked || onScores_.applies, scores, [&] {
     b_.when(onScores_.applies, scores, [&] { scores = scores * onScores_.factor; });
-    if (hasLongMask(problem_))
-      scores =
-          select(evaluateLongMask(b_, problem_, bindings_, {{attn::Coordinate::KPos, firstKey}},
-                                  dots.regs().getRows(), columns),
-                 scores, hidden);
-    else if (!keep_.empty())
-      scores =
-          evaluate(keep_, dots, firstKey, [&](Val keep) { return select(keep, scores, hidden); });
-    if (positions_)
-      scores = b_.map([&] { return select(*positions_ >= 0, scores, hidden); });
-    if (keepHidesEnd_ || positions_)
-      return;
-    const Val kvLen = bindings_.coordinates.at(attn::Coordinate::KvLen);
-    b_.when(firstKey + columns > kvLen, scores, [&] {
-      const Val keys = b_.columnIndices(firstKey, columns, fragment);
-      scores = b_.map([&] { return select(keys < kvLen, scores, hidden); });
-    });
+    scores = applyMask(scores, hidden, firstKey);
   });
   return scores;
+}
+
+Val Scoring::hide(Val values, Val filler, Val firstKey, Val masked) const {
+  b_.when(masked, values, [&] { values = applyMask(values, filler, firstKey); });
+  return values;
+}
+
+Val Scoring::applyMask(Val values, Val filler, Val firstKey) const {
+  const int rows = values.regs().getRows(), columns = values.regs().getColumns();
+  if (surveyedWords_)
+    values = select(b_.unpackBits(*surveyedWords_, columns, fragment), values, filler);
+  else if (takesMaskAsBits(problem_))
+    values = select(
+        maskFromBits(b_, problem_, bindings_, {{attn::Coordinate::KPos, firstKey}}, rows, columns),
+        values, filler);
+  else if (!keep_.empty())
+    values =
+        evaluate(keep_, values, firstKey, [&](Val keep) { return select(keep, values, filler); });
+  if (positions_)
+    values = b_.map([&] { return select(*positions_ >= 0, values, filler); });
+  if (keepHidesEnd_ || positions_)
+    return values;
+  const Val kvLen = bindings_.coordinates.at(attn::Coordinate::KvLen);
+  b_.when(firstKey + columns > kvLen, values, [&] {
+    const Val keys = b_.columnIndices(firstKey, columns, fragment);
+    values = b_.map([&] { return select(keys < kvLen, values, filler); });
+  });
+  return values;
 }
 
 } // namespace treadle::templates

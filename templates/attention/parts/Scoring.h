@@ -29,10 +29,17 @@ public:
   /// Gives an expression those of its reads that have been done for the current block.
   using Supply = std::function<void(Expression &)>;
 
-  Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
-          Supply supply = {});
+  /// A further supply for `score` in the calls that have it. `scores` uses it exactly once.
+  struct OccasionalSupply {
+    Val exists;
+    Supply supply;
+  };
 
-  /// The same for one block of `keys` keys, having done its `readsOfBits` here and 32 at a time.
+  Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
+          Supply supply = {}, std::optional<OccasionalSupply> occasional = {});
+
+  /// The same for one block of `keys` keys, having read here the words of its survey, or done its
+  /// `readsOfBits` 32 at a time.
   Scoring withBits(KeyBlock block, int keys) const;
 
   /// The same for a block of a list, whose keys have these `positions`, or -1 if they are skipped.
@@ -43,6 +50,8 @@ public:
   /// The same with no branch, for a block that `isPlain`.
   Val plainScores(Val dots, Val firstKey) const;
   Val isPlain(Val masked) const { return !(masked || onDots_.applies || onScores_.applies); }
+  /// `values`, with `filler` where hidden.
+  Val hide(Val values, Val filler, Val firstKey, Val masked) const;
   /// One value of the `weights` region, also for the keys that are hidden.
   Val term(unsigned index, Val dots, Val firstKey) const;
   /// Weights with 0 for those that dropout takes. Its factor on the others is the epilogue's.
@@ -60,6 +69,7 @@ private:
   RareFactor setAside(mlir::Operation *product, Val validRows);
   Val evaluate(Expression expression, Val dots, Val firstKey, llvm::function_ref<Val(Val)> finish,
                unsigned index = 0) const;
+  Val applyMask(Val values, Val filler, Val firstKey) const;
 
   KernelBuilder &b_;
   const AttentionProblem &problem_;
@@ -72,7 +82,8 @@ private:
   /// Of the request's own rows. Other rows may then see anything, and are never written.
   bool keepHidesEnd_;
   Supply supply_;
-  std::optional<Val> positions_;
+  std::optional<OccasionalSupply> occasional_;
+  std::optional<Val> positions_, surveyedWords_;
   Val scale_, unit_;
   RareFactor onDots_, onScores_;
 };

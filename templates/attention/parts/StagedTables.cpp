@@ -25,7 +25,7 @@ int stagedColumns(int keys) { return roundUp(keys, tile::warpSize); }
 std::vector<attn::ReadOp> readsByKey(const AttentionProblem &problem) {
   std::vector<attn::ReadOp> reads;
   for (mlir::Region *region : {&problem.op.getScore(), &problem.op.getKeep()})
-    if (region != &problem.op.getKeep() || !hasLongMask(problem))
+    if (region != &problem.op.getKeep() || !takesMaskAsBits(problem))
       llvm::copy_if(region->getOps<attn::ReadOp>(), std::back_inserter(reads), isByKeyAlone);
   return reads;
 }

@@ -2,6 +2,7 @@
 
 #include "templates/attention/parts/KeyList.h"
 #include "templates/attention/parts/Scoring.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 
 #include <numeric>
 
@@ -40,6 +41,8 @@ bool mayMeetUnseenKeys(const AttentionProblem &problem) {
 
 Val nearestQueriesSee(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
                       Val firstKey, int count) {
+  if (problem.surveysMask())
+    return MaskSurvey(b, problem).showsAllSeen(tile, firstKey, count);
   const Request &request = tile.request;
   const QueryTile oneHead{request, tile.firstHead, b.i32(0), b.i32(0), 1};
   const Val end = min(firstKey + count, request.kvLen);

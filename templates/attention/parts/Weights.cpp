@@ -7,10 +7,13 @@ Weights::Weights(KernelBuilder &b, const AttentionProblem &problem, int rows, in
   // Slack would take from a factor the range that f16 has above 1.
   const bool needsRange = problem.op.hasWeightFactor() && problem.operandType.isF16();
   if (problem.op.hasSoftmax())
-    softmax_.emplace(b, rows, needsRange ? 0 : slack);
+    softmax_.emplace(b, rows, needsRange ? 0 : slack, problem.common.byFma);
 }
 
 Val Weights::weigh(Val dots, Val firstKey, Val masked, const Scoring &scoring, bool isFirst) {
+  if (!softmax_ && problem_->op.keyReductions().empty())
+    return scoring.hide(b_->broadcast(scoring.term(0, dots, firstKey), dots.regs()), 0, firstKey,
+                        masked);
   const Val S = scoring.scores(dots, firstKey, masked);
   if (problem_->op.getWeights().empty())
     return plain().weigh(S, scoring, isFirst);

@@ -3,6 +3,7 @@
 #include "templates/attention/parts/Epilogue.h"
 #include "templates/attention/parts/PrefillTiles.h"
 #include "templates/attention/parts/WarpAttention.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 
 namespace treadle::templates {
 namespace {
@@ -65,6 +66,7 @@ void PortablePrefill::emit(const Problem &problem, const Schedule &s, Plan &plan
   if (problem.q.isRagged())
     blocks = min(blocks, 64 * Formula::sms());
   const TableRanges tables(plan, problem.op, problem.mostPairs());
+  emitMaskSurvey(plan, problem, tables);
   KernelBuilder b(plan, problem.op.getName().str() + "_prefill", s.warps() * tile::warpSize,
                   s.blocksPerSm, blocks);
   WarpAttention attention(b, Team(b), problem, s);

@@ -2,6 +2,7 @@
 
 #include "dialect/attn/Gradients.h"
 #include "templates/attention/parts/backward/RowLaunches.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 
 namespace treadle::templates {
 namespace {
@@ -134,6 +135,7 @@ std::vector<ElementJob> Backward::clearing() const {
 }
 
 void Backward::emit(llvm::function_ref<void(const Sweep &)> emitSweep) const {
+  emitMaskSurvey(plan, problem, tables);
   emitElementwise(plan, launchName("clear"), clearing());
   if (!problem.copiesQuery())
     emitQueryCopy(*this);

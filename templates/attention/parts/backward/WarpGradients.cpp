@@ -198,9 +198,8 @@ WarpGradients::Step WarpGradients::weigh(Val S, const SweepBlock &block, const C
     step.hidesSome = step.hidesSome || lacksKeys_;
   b_.when(step.hidesSome, {powers, slopes}, [&] {
     Expression keep = keep_;
-    if (hasLongMask(problem_))
-      keep.assume(keep.result(0),
-                  evaluateLongMask(b_, problem_, withoutColumns, firsts, rows, width));
+    if (takesMaskAsBits(problem_))
+      keep.assume(keep.result(0), maskFromBits(b_, problem_, withoutColumns, firsts, rows, width));
     else
       keep.readColumnsOnce(withoutColumns, firsts, width);
     const Val exists = ofQueries ? tokens.holds(indices) : offsetOf(columns) != -infinity;

@@ -1,5 +1,6 @@
 // What the templates that are built on Pipeline have in common.
 #include "templates/attention/parts/pipeline/Pipeline.h"
+#include "templates/attention/parts/survey/MaskSurvey.h"
 
 namespace treadle::templates {
 
@@ -24,6 +25,7 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
                   std::vector<Role> roles,
                   llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers) {
   const TableRanges tables(plan, problem.op, problem.mostPairs());
+  emitMaskSurvey(plan, problem, tables);
   const Formula workers = Formula::smsLess(s.freeSms);
   Formula blocks = min(workers, PrefillTiles::mostTiles(problem, s.rows, s));
   std::optional<KeySplits> splits;
@@ -48,8 +50,8 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
     producers.emplace_back([&] { emitLoader(pipeline, pipeline.k); });
     if (!pipeline.holdsValuesInKeys())
       producers.emplace_back([&] { emitLoader(pipeline, pipeline.v); });
-    if (const auto &entries = pipeline.entries)
-      producers.emplace_back([&, &channel = *entries] { emitTableLoader(pipeline, channel); });
+    if (pipeline.hasTableWarp())
+      producers.emplace_back([&] { emitTableLoader(pipeline); });
     runOnePerWarp(b, warp, producers);
   };
   addConsumers(pipeline, roles);

@@ -226,27 +226,40 @@ void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShar
   Loader(pipeline, stream, share).run();
 }
 
-void emitTableLoader(const Pipeline &pipeline, const Channel<BlockLabel> &entries) {
+void emitTableLoader(const Pipeline &pipeline) {
   KernelBuilder &b = pipeline.b;
+  const std::vector<Val> maps = pipeline.matrices.tensorMaps();
   Cursor cursor(b);
+  const auto fillEntries = [&](const Channel<BlockLabel> &entries, const BlockMessage &message) {
+    const auto slot = entries[cursor];
+    slot.acquire();
+    Request request = Request::load(b, pipeline.problem, message.request);
+    request.kvStart = message.kvStart;
+    request.kvLen = message.kvLen;
+    Bindings bindings = bindingsOf(request);
+    bindings.coordinates[attn::Coordinate::KHead] = message.kvHead;
+    const Val firstKey = message.block.index() * pipeline.schedule.keys;
+    pipeline.tables.fill(bindings, firstKey, slot.index());
+    if (!pipeline.distances.empty())
+      pipeline.distances.fill(message.owner.tile, firstKey, slot.index());
+    b.syncWarp();
+    slot.commit(entries.filler());
+  };
   b.doWhile(cursor.variables(), [&] {
     const BlockMessage message = pipeline.receiveBlock(cursor);
     b.when(message.block.exists(), cursor.variables(), [&] {
-      const auto slot = entries[cursor];
-      slot.acquire();
-      Request request = Request::load(b, pipeline.problem, message.request);
-      request.kvStart = message.kvStart;
-      request.kvLen = message.kvLen;
-      Bindings bindings = bindingsOf(request);
-      bindings.coordinates[attn::Coordinate::KHead] = message.kvHead;
-      pipeline.tables.fill(bindings, message.block.index() * pipeline.schedule.keys, slot.index());
-      b.syncWarp();
-      slot.commit(entries.filler());
+      if (pipeline.entries)
+        fillEntries(*pipeline.entries, message);
+      if (!pipeline.matrices.empty())
+        pipeline.matrices.copy(maps, message.owner.tile,
+                               message.block.index() * pipeline.schedule.keys, cursor);
       cursor.advance();
     });
     return message.block.exists();
   });
-  entries.close(cursor);
+  if (pipeline.entries)
+    pipeline.entries->close(cursor);
+  pipeline.matrices.close(cursor);
 }
 
 } // namespace treadle::templates

@@ -42,7 +42,7 @@ Variables TileMessage::variables() {
 }
 
 Variables BlockMessage::variables() {
-  return {place(), mayMeetUnseenKeys(*owner.problem) || owner.problem->listsKeys()
+  return {place(), mayMeetUnseenKeys(*owner.problem) || owner.problem->listsKeys() || stagesPairs
                        ? owner.variables()
                        : Variables()};
 }
@@ -67,6 +67,15 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
       factors(problem.isWide() ? b.alloc(b.f32Type(), warpRows, tile::warpSize) : Val()),
       tables(b, schedule.stageTables ? readsByKey(problem) : std::vector<attn::ReadOp>(),
              schedule.keys),
+      distances(b, problem,
+                schedule.stagePairs != 0 ? termsByDistance(problem) : std::vector<mlir::Value>(),
+                schedule.rows / schedule.pack, schedule.pack, schedule.keys),
+      matrices(b, problem,
+               schedule.stagePairs != 0 && !schedule.speculative
+                   ? readsOfMatrices(problem, schedule.pack)
+                   : std::vector<attn::ReadOp>(),
+               {schedule.consumers(), schedule.pack, schedule.keys, schedule.stagePairs,
+                schedule.overlapTiles}),
       queries(b,
               {.slots = schedule.queryBuffers,
                .readers = allConsumers(problem, schedule),
@@ -74,21 +83,27 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
               noTile(b, problem, schedule), queryTiles_),
       k(connect(problem.k, keyTiles_)),
       v(holdsValuesInKeys() ? k : connect(problem.v, valueTiles_)),
-      blocks(
-          b,
-          {.slots = blockSlots,
-           .readers = holdsValuesInKeys() && loadsByTma(problem) ? 1
-                      : tables.empty()                           ? 2
-                                                                 : 3,
-           .trails = true},
-          {{b.i32(-1)}, b.i32(0), b.i32(0), b.i32(0), b.i32(0), {queries.filler().tile, &problem}}),
+      blocks(b,
+             {.slots = blockSlots,
+              .readers = holdsValuesInKeys() && loadsByTma(problem) ? 1
+                         : hasTableWarp()                           ? 3
+                                                                    : 2,
+              .trails = true},
+             {{b.i32(-1)},
+              b.i32(0),
+              b.i32(0),
+              b.i32(0),
+              b.i32(0),
+              {queries.filler().tile, &problem},
+              stagesPairs()}),
       held(b, {.slots = schedule.stages, .readers = 1}, {{}, false}) {
-  if (!tables.empty())
-    entries.emplace(b,
-                    ChannelShape{.slots = StagedTables::slots,
-                                 .readers = schedule.consumers() * warpsPerGroup,
-                                 .trails = schedule.overlapTiles},
-                    BlockLabel{{}, false});
+  if (!tables.empty() || !distances.empty())
+    entries.emplace(
+        b,
+        ChannelShape{.slots = distances.empty() ? StagedTables::slots : StagedDistances::slots,
+                     .readers = schedule.consumers() * warpsPerGroup,
+                     .trails = schedule.overlapTiles},
+        BlockLabel{{}, false});
 }
 
 Pipeline::StreamTiles Pipeline::allocate(const HeadsTensor &tensor) {
@@ -155,6 +170,18 @@ void Pipeline::write(const TileMessage &message, Val warp, const Partial &part, 
                                   sharedBarrier ? 2 * tile::warpgroupSize : tile::warpSize);
                       });
   });
+}
+
+Scoring Pipeline::scoringOf(const QueryRows &rows, Val warp, const Cursor &cursor) const {
+  const auto supply = [this, warp, &cursor](Expression &expression) {
+    if (!entries)
+      return;
+    const Val slot = (*entries)[cursor].index();
+    tables.supply(expression, slot);
+    if (!distances.empty())
+      distances.supply(expression, slot, b.rowIndices(warp * warpRows, warpRows, fragment));
+  };
+  return {b, problem, rows, supply, matrices.supplyFor(warp, cursor)};
 }
 
 BlockMessage Pipeline::receiveBlock(const Cursor &cursor) const {

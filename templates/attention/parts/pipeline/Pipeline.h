@@ -8,7 +8,9 @@
 
 #include "templates/attention/parts/KeyBlocks.h"
 #include "templates/attention/parts/Softmax.h"
+#include "templates/attention/parts/StagedDistances.h"
 #include "templates/attention/parts/StagedTables.h"
+#include "templates/attention/parts/pipeline/StagedMatrices.h"
 #include "templates/attention/parts/splits/KeySplits.h"
 #include "templates/kit/Channel.h"
 #include "templates/kit/Roles.h"
@@ -28,6 +30,9 @@ struct HopperSchedule : Tiling, TileOrder {
   bool speculative = false;
   /// A producer warp puts the entries of tables that are read by key in shared memory.
   bool stageTables = false;
+  /// If not 0, it does so for the score's tables that are read by query and key. Each warpgroup has
+  /// this many slots for a matrix.
+  int stagePairs = 0;
   /// SMs that get no block, and so can run a transfer beside the kernel.
   int freeSms = 0;
   /// The fewest blocks of keys in a piece of a tile. With 0, keys are never split.
@@ -65,8 +70,9 @@ struct TileMessage {
 struct BlockMessage {
   KeyBlock block;
   Val request, kvHead, kvStart, kvLen;
-  /// Sent only with lists of keys, or if unseen keys may have to be cleared.
+  /// Sent only with lists of keys, if unseen keys may have to be cleared, or if `stagesPairs`.
   TileMessage owner;
+  bool stagesPairs = false;
 
   Variables place() { return {block.word, request, kvHead, kvStart, kvLen}; }
   Variables variables();
@@ -100,6 +106,10 @@ public:
   /// meets it at `sharedBarrier`.
   void write(const TileMessage &message, Val warp, const Partial &part, int firstChannel = 0,
              std::optional<int> sharedBarrier = {}) const;
+  /// By a consumer warp. It takes staged entries at whichever step `cursor` has reached.
+  Scoring scoringOf(const QueryRows &rows, Val warp, const Cursor &cursor) const;
+  bool stagesPairs() const { return !distances.empty() || !matrices.empty(); }
+  bool hasTableWarp() const { return !tables.empty() || stagesPairs(); }
   /// By a loader.
   BlockMessage receiveBlock(const Cursor &cursor) const;
 
@@ -122,13 +132,16 @@ public:
   /// Of wide heads: P, and a number for each row, from one consumer to the other.
   Val weights, factors;
   StagedTables tables;
+  StagedDistances distances;
+  StagedMatrices matrices;
   /// If Q is computed, consumers fill a slot's tile themselves.
   Channel<TileMessage> queries;
   Stream k, v;
   Channel<BlockMessage> blocks;
   /// The V warp's own, for a block that it clears before it shows it. It is never full.
   Channel<BlockLabel> held;
-  /// In step with `k.ready`, but each warp releases it, after its scores. Only with `tables`.
+  /// In step with `k.ready`, but each warp releases it, after its scores. Only with `tables` or
+  /// `distances`.
   std::optional<Channel<BlockLabel>> entries;
 };
 
@@ -149,7 +162,7 @@ struct LoaderShare {
   int count = 1;
 };
 void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share = {});
-void emitTableLoader(const Pipeline &pipeline, const Channel<BlockLabel> &entries);
+void emitTableLoader(const Pipeline &pipeline);
 
 bool checkPipeline(const AttentionProblem &problem, const HopperSchedule &s, Rules &rules);
 Description describePipeline(const AttentionProblem &problem, const HopperSchedule &s);

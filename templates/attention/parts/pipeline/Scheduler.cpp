@@ -139,7 +139,8 @@ private:
                  tile.kvHead(problem_),
                  request.kvStart,
                  request.kvLen,
-                 {tile, &problem_}});
+                 {tile, &problem_},
+                 p_.stagesPairs()});
     blockCursor_.advance();
   }
 
