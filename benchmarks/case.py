@@ -38,6 +38,8 @@ class Run:
     #: Takes what `call` returned, and gives its relative error against an independent oracle.
     error: Callable[[Any], float]
     timer: Callable[[Callable[[], Any]], float] = device_microseconds
+    #: False for a step of preparation, which has a time and no rate.
+    does_the_work: bool = True
 
 
 #: Keywords for Treadle's calls: `target` and `schedule`. Peers ignore them.

@@ -68,6 +68,8 @@ def _measure(job: _Job, pause: float, rounds: int) -> None:
         record.failure, record.error = f"wrong output: relative error {record.error:.3g}", None
         return
     record.failure, record.microseconds = "", microseconds
+    if not run.does_the_work:
+        return
     record.tflops = workload.flops / microseconds / 1e6 or None
     record.gb_per_second = workload.bytes / microseconds / 1e3 or None
 

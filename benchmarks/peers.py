@@ -12,7 +12,18 @@ from benchmarks.case import Contender, Options, Run, Setup
 from benchmarks.problem import Problem
 from benchmarks.variants import CAUSAL
 
-NAMES = ("cudnn", "fa2", "flex", "sdpa", "sdpa-no-cudnn", "eager", "read", "copy", "inductor")
+NAMES: tuple[str, ...] = (
+    "cudnn",
+    "fa2",
+    "flex",
+    "sdpa",
+    "sdpa-no-cudnn",
+    "eager",
+    "read",
+    "copy",
+    "inductor",
+)
+NAMES += ("block-mask", "compiled-block-mask")
 
 
 def _heads_first(problem: Problem, attend: Callable[..., Any]) -> Run:
@@ -48,14 +59,26 @@ def fixed_kernels(problem: Problem) -> dict[str, Contender]:
     }
 
 
+def block_mask(problem: Problem, compiled: bool, options: Options) -> Run:
+    """FlexAttention's preparation."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    create: Callable[..., Any] = create_block_mask
+    if compiled and problem.setup.on_gpu:
+        torch.compiler.reset()
+        create = torch.compile(create_block_mask, dynamic=False)
+    heads = problem.q.shape[1] if problem.variant.mask_is_by_head else None
+    lengths = problem.q_lens[0], problem.kv_lens[0]
+    call = partial(create, problem.variant.mask_mod, None, heads, *lengths, problem.setup.device)
+    return Run(call, lambda mask: float(mask.seq_lengths != lengths), does_the_work=False)
+
+
 def flex(problem: Problem, options: Options) -> Run:
     """FlexAttention. Its block mask is built here, outside the timed call."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
-    variant, mask = problem.variant, None
-    if variant.mask_mod:
-        lengths = problem.q_lens[0], problem.kv_lens[0]
-        mask = create_block_mask(variant.mask_mod, None, None, *lengths, problem.setup.device)
+    variant = problem.variant
+    mask = block_mask(problem, False, options).call() if variant.mask_mod else None
     attend: Callable[..., Any] = flex_attention
     if problem.setup.on_gpu:
         # Past a few recompiles of one function, torch.compile silently runs it eagerly.

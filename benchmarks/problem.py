@@ -13,6 +13,8 @@ from torch import Tensor
 import treadle
 from benchmarks.case import Options, Run, Setup
 from benchmarks.variants import CAUSAL, FULL, Variant
+from treadle._flex import _write
+from treadle._trace import traced
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -92,7 +94,7 @@ class Problem:
         if self.variant.arguments.keys() == {"causal"}:
             return rows * keys - rows * rows / 2
         j = torch.arange(keys, device=self.setup.device)
-        return self.variant.mask_mod(j[0], j[0], j[keys - rows :, None], j[None]).sum().item()
+        return self.variant.sees(j[0], j[:1], j[keys - rows :], j).sum().item()
 
     def dense(self, tensor: Tensor) -> Tensor:
         """As `[batch, seq, heads, dim]`. The requests must be equally long."""
@@ -141,9 +143,23 @@ class Problem:
             arguments |= {"k": self.k, "v": self.v, "kv_starts": self.starts(self.kv_lens)}
         else:
             arguments |= self.pages
+        if self.variant.traced:
+            spec, captured = self._traced()
+            return Run(
+                partial(treadle.compile(spec, **options), **arguments, **captured), self.error
+            )
         if self.variant.keep:
             return Run(partial(treadle.compile(self._spec(), **options), **arguments), self.error)
         return Run(partial(treadle.attention, **arguments, **options), self.error)
+
+    def _traced(self) -> tuple[str, dict[str, Any]]:
+        """The spec of `treadle.flex_attention`, which itself takes no schedule, and its arguments."""
+        q, k, v = (self.dense(x).transpose(1, 2) for x in (self.q, self.k, self.v))
+        score_mod, mask_mod = self.variant.score_mod, self.variant.mask_mod
+        spec = treadle.spec_of(treadle.flex_attention, q, k, v, score_mod, mask_mod=mask_mod)
+        functions, tensors = traced(_write, q.device, True, score_mod, mask_mod, None)
+        captured = {each.name: each.value for each in functions.parameters(tensors)}
+        return spec, {"scale": q.shape[-1] ** -0.5, **captured}
 
     def _spec(self) -> str:
         q, k, v = (f"dense bf16[{x.shape[1]}, {x.shape[2]}]" for x in (self.q, self.k, self.v))
@@ -181,7 +197,8 @@ class Problem:
             scores = self.variant.score_mod(scores, request, h, i, j)
         if self.variant.mask_mod:
             hidden = -math.inf if self.variant.softmax else 0
-            scores = scores.where(self.variant.mask_mod(j.new_tensor(request), h, i, j), hidden)
+            seen = self.variant.sees(j.new_tensor(request), h.flatten(), i.flatten(), j)
+            scores = scores.where(seen, hidden)
         weights = scores.softmax(-1) if self.variant.softmax else scores
         weights = weights.unflatten(0, (kv_heads, -1))
         return torch.einsum("hgij,jhd->ihgd", weights, self.v.double()).flatten(1, 2)

@@ -25,6 +25,16 @@ class Variant:
     score: str = "dot(q, k) / sqrt(128)"
     #: If not, the scores are the weights.
     softmax: bool = True
+    #: Whether Treadle too takes the functions, as `treadle.flex_attention` does.
+    traced: bool = False
+    mask_is_by_head: bool = False
+
+    def sees(self, request: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        """`[heads, queries, keys]`, from three vectors. A user's function need not broadcast."""
+        function: Any = self.mask_mod
+        for axis in 3, 2, 1:
+            function = torch.vmap(function, tuple(0 if n == axis else None for n in range(4)))
+        return function(request, h, i, j)
 
 
 FULL = Variant()

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from benchmarks import peers
-from benchmarks.case import Cases, Setup, Workload
+from benchmarks.case import Cases, Contender, Setup, Workload
 from benchmarks.problem import Problem
-from benchmarks.variants import CAUSAL, Variant, sigmoid
+from benchmarks.variants import CAUSAL, Variant, alibi, relative_bias, sigmoid
 
 
 def _dense_bias(setup: Setup) -> Workload:
@@ -23,5 +23,25 @@ def _sigmoid(setup: Setup) -> Workload:
     return Workload({"treadle": subject, "softmax": plain.treadle}, flops=plain.flops)
 
 
+def _relative_bias(setup: Setup) -> Workload:
+    variant = relative_bias(setup)
+    variant.arguments["table"].requires_grad_(False)
+    plain = Problem.llama3(setup, CAUSAL)
+    subject = replace(plain, variant=variant).treadle
+    return Workload({"treadle": subject, "softmax": plain.treadle}, flops=plain.flops)
+
+
+def _traced_alibi(setup: Setup) -> Workload:
+    built_in = Problem.llama3(setup, alibi(setup))
+    subject = replace(built_in, variant=replace(built_in.variant, arguments={}, traced=True))
+    contenders: dict[str, Contender] = {"treadle": subject.treadle, "built-in": built_in.treadle}
+    return Workload(contenders, flops=built_in.flops)
+
+
 def cases() -> Cases:
-    return {"dense-bias": _dense_bias, "sigmoid": _sigmoid}
+    return {
+        "dense-bias": _dense_bias,
+        "relative-bias": _relative_bias,
+        "sigmoid": _sigmoid,
+        "traced-alibi": _traced_alibi,
+    }
