@@ -73,7 +73,9 @@ Trial::Trial(Source text, const Problem &problem, Platform platform)
       device_(onGpu() ? std::shared_ptr<Device>(gpu(), [](Device *) {}) : makeSimulator({})) {}
 
 void Trial::launch(std::span<const Argument> onDevice) const {
-  CallOptions options{.backend = onGpu() ? Backend::Cuda : Backend::Simulator,
+  CallOptions options{.workspace = platform_.workspace.data(),
+                      .workspaceBytes = platform_.workspace.size(),
+                      .backend = onGpu() ? Backend::Cuda : Backend::Simulator,
                       .target = platform_.target,
                       .simulatorSms = platform_.sms,
                       .simulatorSeed = platform_.seed};

@@ -30,6 +30,8 @@ struct Platform {
   /// For the simulator.
   int sms = 3;
   uint64_t seed = 0;
+  /// On the device. If empty, the runtime's own.
+  std::span<std::byte> workspace = {};
 };
 
 /// A spec with made-up inputs, which a test may change before it runs them.

@@ -1,12 +1,9 @@
 // Masks that are a table with an entry for each pair of a query and a key.
 #include "compiler/Compile.h"
 #include "compiler/verify/Random.h"
-#include "runtime/KernelSource.h"
 #include "runtime/Runtime.h"
 #include "runtime/cuda/Assembler.h"
-#include "tests/unit/kernels/Harness.h"
-
-#include <sstream>
+#include "tests/unit/kernels/Counting.h"
 
 namespace treadle::test {
 namespace {
@@ -29,50 +26,10 @@ void paint(const Tensor &mask, Random &random) {
 
 Tensor &viewOf(Trial &trial) { return std::get<Tensor>(trial.inputs["mask"]); }
 
-/// Makes each thread count, at `counter`, the lines of the prefill launch that have one of `words`.
-class CountingSource : public KernelSource {
-public:
-  CountingSource(const Trial &trial, std::vector<std::string> words, const void *counter)
-      : trial_(trial), words_(std::move(words)), counter_(counter) {}
-
-  const Interface &interface() const override { return trial_.spec->interface(); }
-  void runReference(std::span<const Argument> /*arguments*/) override {}
-
-  std::shared_ptr<const Variant> variant(const VariantRequest &request) override {
-    auto variant =
-        std::make_shared<Variant>(compile(*trial_.spec, {request.target, request.traits}));
-    std::istringstream lines(std::exchange(variant->ptx, {}));
-    bool isPrefill = false;
-    for (std::string line; std::getline(lines, line);) {
-      const auto has = [&](const std::string &word) { return line.find(word) != line.npos; };
-      isPrefill = isPrefill || has(".entry test_prefill");
-      if (isPrefill && std::ranges::any_of(words_, has))
-        variant->ptx += fmt::format(
-            "{{ .reg .b64 at; mov.b64 at, {}; red.global.add.u32 [at], 1; }}\n", counter_);
-      variant->ptx += line + "\n";
-    }
-    return variant;
-  }
-
-private:
-  const Trial &trial_;
-  std::vector<std::string> words_;
-  const void *counter_;
-};
-
 class MaskMatrixTest : public OnEachTarget {
 protected:
-  /// In the simulator. The trial's layout is Padded, so the output has a gap to count in.
   static double count(const Trial &trial, const std::vector<std::string> &words) {
-    const Inputs inputs = trial.inputs;
-    const Tensor &out = inputs.tensor("out");
-    std::byte *counter = addressOf(out, {0, 0, 0, out.shape[3]});
-    storeElement(DType::I32, counter, 0);
-    makeKernel(std::make_shared<Runtime>(Settings{}),
-               std::make_shared<CountingSource>(trial, words, counter))
-        .call(inputs.arguments(), {.backend = Backend::Simulator, .target = GetParam()})
-        .value();
-    return loadElement(DType::I32, counter);
+    return countLines(trial, GetParam(), "test_prefill", words);
   }
   static double products(const Trial &trial) { return count(trial, {"mma_async", "mma.sync"}); }
 };

@@ -5,6 +5,7 @@
 #include "templates/attention/parts/survey/MaskSurvey.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Matchers.h"
 
 namespace treadle::templates {
 namespace {
@@ -19,14 +20,20 @@ Grip gripOnRead(attn::ReadOp read, const AttentionProblem &problem) {
   if (isa<FloatType>(read.getType()))
     return Grip::None;
   const auto slice = attn::sliceOf(read.getIndices());
-  const auto isReadByKey = [](Operation *op) {
-    return isa<attn::ReadOp>(op) && attn::variesBy(op->getResult(0), attn::ByKey);
-  };
   // A table of blocks has few entries under a tile, and a mask matrix has a summary of its own.
   const bool isByPair = attn::variesBy(read, attn::ByQuery) &&
                         llvm::none_of(slice, llvm::IsaPred<DivSIOp, FloorDivSIOp, ShRSIOp>) &&
                         !llvm::is_contained(readsOfBits(problem), read);
-  return isByPair || llvm::any_of(slice, isReadByKey) ? Grip::Loose : Grip::Tight;
+  return isByPair ? Grip::Loose : Grip::Tight;
+}
+
+/// Whether a table is indexed by what a query or a key has read. The intervals then take in every
+/// entry between the least index and the greatest, and scan both tables for it.
+bool isIndirect(attn::ReadOp read) {
+  return llvm::any_of(attn::sliceOf(read.getIndices()), [](Operation *op) {
+    return isa<attn::ReadOp>(op) && (attn::variesBy(op->getResult(0), attn::ByKey) ||
+                                     attn::variesBy(op->getResult(0), attn::ByQuery));
+  });
 }
 
 Grip gripOn(Operation &op, const AttentionProblem &problem, function_ref<bool(Value)> isByKey) {
@@ -34,6 +41,9 @@ Grip gripOn(Operation &op, const AttentionProblem &problem, function_ref<bool(Va
     return gripOnRead(read, problem);
   if (isa<attn::CallOp, RemFOp, math::SinOp, math::CosOp, math::TanhOp, math::ErfOp>(op))
     return Grip::None;
+  // A test of one bit is cheap, as in a tree of drafts.
+  if (isa<AndIOp>(op) && matchPattern(op.getOperand(1), m_One()))
+    return Grip::Tight;
   const Type type = op.getResult(0).getType();
   const bool isLoose = isa<FloatType>(type) || isa<RemSIOp, RemUIOp>(op) ||
                        (isa<AndIOp, OrIOp, XOrIOp>(op) && !type.isInteger(1)) ||
@@ -52,7 +62,10 @@ bool isWorthSurveying(const AttentionProblem &problem) {
     return true;
   const auto variations = attn::variationsIn(keep);
   const auto isByKey = [&](Value value) { return (variations.lookup(value) & attn::ByKey) != 0; };
-  Grip grip = stepsByKey(keep) > mostCheapSteps ? Grip::Loose : Grip::Tight;
+  Grip grip =
+      stepsByKey(keep) > mostCheapSteps || llvm::any_of(keep.getOps<attn::ReadOp>(), isIndirect)
+          ? Grip::Loose
+          : Grip::Tight;
   bool isByHead = false;
   for (Operation &op : keep.front().without_terminator()) {
     if (isByKey(op.getResult(0)))
