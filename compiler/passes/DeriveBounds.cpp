@@ -173,6 +173,26 @@ private:
         out_.compare(CmpIPredicate::sge, least, out_.constant(0, least.width())).low, result);
   }
 
+  /// A chain of bit operations, such as a Morton code's, keeps the bits that an interval forgets.
+  IntervalBuilder::Bits bitsOf(Value value) {
+    if (const auto known = bits_.find(value); known != bits_.end())
+      return known->second;
+    Operation *op = value.getDefiningOp();
+    const bool isPlainShift =
+        isa<ShRSIOp, ShLIOp>(op) &&
+        static_cast<uint64_t>(integerConstant(op->getOperand(1)).value_or(-1)) <
+            value.getType().getIntOrFloatBitWidth();
+    const bool isSingle = intervals_.contains(value) && intervals_.at(value).isSingle();
+    IntervalBuilder::Bits bits;
+    if ((isa<AndIOp, OrIOp, XOrIOp>(op) || isPlainShift) && !isSingle) {
+      const IntervalBuilder::Bits first = bitsOf(op->getOperand(0));
+      bits = out_.bitwise(*op, first, bitsOf(op->getOperand(1)));
+    } else {
+      bits = out_.bitsOf(intervals_.at(value));
+    }
+    return bits_[value] = bits;
+  }
+
   std::optional<Interval> boundInteger(Operation &op, ArrayRef<Interval> in) {
     unsigned width = op.getResult(0).getType().getIntOrFloatBitWidth();
     // Sums of i32 have affine forms, and do not come here.
@@ -206,10 +226,12 @@ private:
     if (isa<AndIOp>(op))
       for (int side : {0, 1})
         if (std::optional<int64_t> mask = integerConstant(op.getOperand(side)))
-          if (uint64_t bits = *mask & llvm::maxUIntN(width); llvm::isShiftedMask_64(bits))
+          if (uint64_t bits = *mask & llvm::maxUIntN(width);
+              llvm::isShiftedMask_64(bits) &&
+              !isa<OrIOp, XOrIOp>(op.getOperand(1 - side).getDefiningOp()))
             return out_.keepBits(in[1 - side], bits);
     if (isa<AndIOp, OrIOp, XOrIOp>(op))
-      return out_.bitwise(op, in[0], in[1]);
+      return out_.spannedBy(bitsOf(op.getResult(0)));
     if (isa<FPToSIOp>(op))
       return out_.toInteger(op, in[0]);
     return std::nullopt;
@@ -281,6 +303,7 @@ private:
   IntervalBuilder out_;
   int costlyOps_ = 0;
   DenseMap<Value, Interval> intervals_;
+  DenseMap<Value, IntervalBuilder::Bits> bits_;
   std::array<Interval, attn::getMaxEnumValForCoordinate() + 1> coordinates_;
 };
 

@@ -289,15 +289,28 @@ Interval IntervalBuilder::keepBits(const Interval &a, uint64_t mask) {
       choose(onePeriod, ends.low, word(0)), choose(onePeriod, ends.high, word(mask)), {0, mask}};
 }
 
-Interval IntervalBuilder::bitwise(Operation &op, const Interval &a, const Interval &b) {
-  const unsigned width = a.width();
-  // The bits above the highest in which an operand's ends differ are the same all over the box.
-  Value varying = make<OrIOp>(make<XOrIOp>(a.low, a.high), make<XOrIOp>(b.low, b.high));
-  for (unsigned shift = 1; shift < width; shift *= 2)
-    varying = make<OrIOp>(varying, make<ShRSIOp>(varying, integer(shift, width)));
-  Value high = make<OrIOp>(copy(op, {a.low, b.low}), varying);
-  return provided(test(Predicate::sge, varying, integer(0, width)),
-                  {make<XOrIOp>(high, varying), high});
+IntervalBuilder::Bits IntervalBuilder::bitsOf(const Interval &a) {
+  if (a.isSingle())
+    return {a.low, a.low};
+  // The bits above the highest in which the ends differ are the same all over the box.
+  Value varying = make<XOrIOp>(a.low, a.high);
+  for (unsigned shift = 1; shift < a.width(); shift *= 2)
+    varying = make<OrIOp>(varying, make<ShRSIOp>(varying, integer(shift, a.width())));
+  Value possible = make<OrIOp>(a.low, varying);
+  return {make<XOrIOp>(possible, varying), possible};
+}
+
+IntervalBuilder::Bits IntervalBuilder::bitwise(Operation &op, const Bits &a, const Bits &b) {
+  if (!isa<XOrIOp>(op))
+    return {copy(op, {a.sure, b.sure}), copy(op, {a.possible, b.possible})};
+  Value varying = make<OrIOp>(make<XOrIOp>(a.sure, a.possible), make<XOrIOp>(b.sure, b.possible));
+  Value possible = make<OrIOp>(make<XOrIOp>(a.sure, b.sure), varying);
+  return {make<XOrIOp>(possible, varying), possible};
+}
+
+Interval IntervalBuilder::spannedBy(const Bits &bits) {
+  // They are in the other order if the sign varies.
+  return provided(test(Predicate::sle, bits.sure, bits.possible), {bits.sure, bits.possible});
 }
 
 Interval IntervalBuilder::absolute(const Interval &a) {

@@ -75,8 +75,15 @@ public:
   Interval shiftRight(const Interval &a, const Interval &count);
   /// `a & mask`, where the set bits of `mask` are one run.
   Interval keepBits(const Interval &a, uint64_t mask);
-  /// `op` is an and, an or or an exclusive or.
-  Interval bitwise(mlir::Operation &op, const Interval &a, const Interval &b);
+  /// The bits that are set all over the box, and those that may be set somewhere.
+  struct Bits {
+    mlir::Value sure, possible;
+  };
+  Bits bitsOf(const Interval &a);
+  /// `op` is an and, an or, an exclusive or, or a shift whose count `b` is the same all over the
+  /// box.
+  Bits bitwise(mlir::Operation &op, const Bits &a, const Bits &b);
+  Interval spannedBy(const Bits &bits);
   Interval absolute(const Interval &a);
   Interval minimum(const Interval &a, const Interval &b);
   Interval maximum(const Interval &a, const Interval &b);

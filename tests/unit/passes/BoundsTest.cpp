@@ -238,6 +238,35 @@ TEST_F(BoundsTest, AnExclusiveOrIsExactOnAlignedTiles) {
     }
 }
 
+TEST_F(BoundsTest, AMortonCodeIsExactOnAlignedTiles) {
+  load("let u = k.pos & 0x55 let w = (u | u >> 1) & 0x33 keep ((w | w >> 2) & 0xf) < 6");
+  choose(0, 0, false);
+  mask->choose(0, {.qLength = 1, .kvLength = 256});
+  for (int64_t key = 0; key < 256; key += 16) {
+    const Box box{{0, 1}, {0, 0}, {key, key + 15}};
+    EXPECT_EQ(mask->judge(box), bruteForce(*mask, box)) << describe(box);
+  }
+}
+
+TEST_F(BoundsTest, AreSoundOnChainsOfBitOperations) {
+  constexpr int chains = 80;
+  int decided = 0;
+  for (int i = 0; i < chains && !HasFailure(); ++i) {
+    const auto term = [&] {
+      return random.pick(
+          {"k.pos", "(q.pos - k.pos)", "q.row", "a", "0x55", "-8", "(k.pos + wide)"});
+    };
+    std::string chain = "k.pos";
+    for (int step = 0; step < 3; ++step) {
+      const char *shift = random.pick({">> 0", ">> 2", "<< 3", "<< 29", ">> 31", ">> 40", ">> b"});
+      const char *op = random.pick({"&", "|", "^"});
+      chain = fmt::format("(({} {}) {} {})", chain, shift, op, term());
+    }
+    decided += checkSoundness(fmt::format("keep {} < {}", chain, term()));
+  }
+  EXPECT_GT(decided, chains * 200 / 4);
+}
+
 class ExactBoundsTest : public BoundsTest, public testing::WithParamInterface<const char *> {};
 
 TEST_P(ExactBoundsTest, AgreeWithBruteForce) {
