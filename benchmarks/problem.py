@@ -153,7 +153,7 @@ class Problem:
         return Run(partial(treadle.attention, **arguments, **options), self.error)
 
     def _traced(self) -> tuple[str, dict[str, Any]]:
-        """The spec of `treadle.flex_attention`, which itself takes no schedule, and its arguments."""
+        """The spec of `treadle.flex_attention`, which takes no schedule, and its arguments."""
         q, k, v = (self.dense(x).transpose(1, 2) for x in (self.q, self.k, self.v))
         score_mod, mask_mod = self.variant.score_mod, self.variant.mask_mod
         spec = treadle.spec_of(treadle.flex_attention, q, k, v, score_mod, mask_mod=mask_mod)

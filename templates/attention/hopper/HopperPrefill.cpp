@@ -169,11 +169,18 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
 }
 
 Axes HopperPrefill::candidates(const Problem &problem, const Schedule &s) {
-  return {{"rows=128", "rows=192"},
-          {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
-          {"", "stages=3", "ping_pong=0", "pack=1", "slack=0",
-           s.speculative ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"},
-          {"stage_tables=0", readsByKey(problem).empty() ? "stage_tables=0" : "stage_tables=1"}};
+  Axes axes{{"rows=128", "rows=192"},
+            {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
+            {"", "stages=3", "ping_pong=0", "pack=1", "slack=0",
+             s.speculative ? "hopeful=0" : "hopeful=1", "q_buffers=1 overlap_tiles=0"},
+            {"stage_tables=0", readsByKey(problem).empty() ? "stage_tables=0" : "stage_tables=1"}};
+  std::vector<std::string> &others = axes[2];
+  if (s.stagePairs != 0 && !readsOfMatrices(problem, s.pack).empty())
+    others.emplace_back("stage_pairs=2 q_buffers=1 overlap_tiles=0");
+  if (const int byFma = problem.common.byFma; byFma != 0)
+    for (const int step : {-1, 1})
+      others.push_back("by_fma=" + std::to_string(byFma + step));
+  return axes;
 }
 
 Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {

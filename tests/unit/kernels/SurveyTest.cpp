@@ -97,6 +97,17 @@ TEST_P(SurveyTest, BlocksAndTilesThatStraddleChunks) {
                     .matchesReference());
 }
 
+TEST_P(SurveyTest, TermsOfEveryType) {
+  const AttentionText text{
+      .parameters = "on: bool[_], fine: f64[_], late: i64[_], gain: bf16[_], flag: bool, cut: f64",
+      .body = "keep (on[q.row] != on[k.pos] or fine[q.row] < fine[k.pos] + cut) and "
+              "(late[q.row] < late[k.pos] or (gain[q.row] < gain[k.pos]) == flag)",
+      .qHeads = 1,
+      .dim = 32};
+  EXPECT_TRUE(
+      Trial(text, {.batch = 1, .qLength = 40, .kvLength = 70}, platform()).matchesReference());
+}
+
 TEST_P(SurveyTest, WideHeads) {
   const AttentionText text{.body = stripes, .qHeads = 3, .dim = 320, .vDim = 128};
   EXPECT_TRUE(
@@ -204,10 +215,16 @@ TEST_P(SurveyTest, IsNotMadeAgainWhileItHolds) {
   void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
   const auto trialOf = [&](const std::string &score, uint64_t seed) {
-    return Trial(
-        {.text = AttentionText{.body = stripes + score}.str(), .schedule = "split_blocks=0"},
-        {.batch = 1, .qLength = 70, .kvLength = 200, .seed = seed},
-        {.target = GetParam(), .workspace = {static_cast<std::byte *>(memory), bytes}});
+    // Tables of reals have no summary, which would be written again.
+    const AttentionText text{.parameters = "own: f32[_], other: f32[_]",
+                             .body = stripes + (" and own[q.row] <= other[k.pos]" + score)};
+    const Problem problem{.batch = 1,
+                          .qLength = 70,
+                          .kvLength = 200,
+                          .seed = seed,
+                          .values = {{"own", "1"}, {"other", "2"}}};
+    return Trial({.text = text.str(), .schedule = "split_blocks=0"}, problem,
+                 {.target = GetParam(), .workspace = {static_cast<std::byte *>(memory), bytes}});
   };
   EXPECT_TRUE(trialOf("", 0).matchesReference());
   // Another layer has the same mask. Any write to the workspace would now be a fault.

@@ -39,6 +39,15 @@ std::vector<mlir::Value> costlyTermsOfQuery(mlir::Region &keep) {
   return {terms.begin(), terms.end()};
 }
 
+/// A shuffle of any scalar.
+Val fromLane(KernelBuilder &b, Val value, Val lane) {
+  if (value.type().isInteger(1))
+    return b.shuffle(toI32(value), lane) != 0;
+  if (value.type().isF64())
+    return bitcast(b.shuffle(bitcast(value, b.i64Type()), lane), value.type());
+  return b.shuffle(value, lane);
+}
+
 /// Of the 32 x 32 bits that a warp has in `word`.
 Val transposed(KernelBuilder &b, Val word) {
   int low = 0xffff;
@@ -144,7 +153,7 @@ private:
       for (int i = 0; i < unrolled; ++i) {
         Expression ofPair = hoisted;
         for (const mlir::Value term : fetched)
-          ofPair.assume(term, b_.shuffle(ofQuery.hoisted(term), first + i));
+          ofPair.assume(term, fromLane(b_, ofQuery.hoisted(term), first + i));
         bits =
             select(ofPair.evaluate(ofPair.result(0), bindingsAt(first + i)), bits | 1 << i, bits);
       }
