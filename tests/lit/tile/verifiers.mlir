@@ -389,3 +389,12 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
   // expected-error @below {{needs an i64 address and an i1 for each f32 or i64}}
   tile.add %t, %t, %t : (!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>, !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>, !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>) -> ()
 }
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x = builtin.unrealized_conversion_cast to !tile.shared<f16[16, 16] of 16>
+  %starts = builtin.unrealized_conversion_cast to !tile.regs<i32[16, 1] threads 32 lanes 4 run 1>
+  // expected-error @below {{needs tiles of one 32-bit type}}
+  %y = tile.load_windows %x, %starts : (!tile.shared<f16[16, 16] of 16>, !tile.regs<i32[16, 1] threads 32 lanes 4 run 1>) -> !tile.regs<f16[16, 16] threads 32 lanes 4 run 2>
+}
