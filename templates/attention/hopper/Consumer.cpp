@@ -183,12 +183,7 @@ private:
            tile.firstToken + firstRow / tile.pack < tile.request.qLen;
   }
 
-  Scoring scoringOf(const QueryRows &rows) {
-    return {b_, problem_, rows, [this](Expression &expression) {
-              if (const auto &entries = p_.entries)
-                p_.tables.supply(expression, (*entries)[cursor_].index());
-            }};
-  }
+  Scoring scoringOf(const QueryRows &rows) { return p_.scoringOf(rows, warp_, cursor_); }
   Val firstKey() const { return block_.index() * schedule_.keys; }
   QueryRows rowsOf(const QueryTile &tile) {
     return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));
