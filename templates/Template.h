@@ -31,6 +31,9 @@ struct Job {
   /// Of a backward pass, from its traits.
   bool deterministic, keysMayOverlap;
   CommonSchedule common = {};
+  /// The request's keys do not fit the built-in schedule, so a template should start from its
+  /// plainest.
+  bool wantsPlainSchedule = false;
 };
 
 /// Keeps the first rule that a schedule breaks.

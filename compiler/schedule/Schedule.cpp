@@ -95,15 +95,20 @@ Schedule::Schedule(Operation *kernel, const CompileRequest &request)
     // The templates' own choices depend on the common keys.
     job_.common = builtIn_ = templates::chooseCommonSchedule(job_);
     change(request.schedule);
-    idleWords_.clear();
   }
-  for (const templates::Template *source : templates::allTemplates())
-    if (source->isFor(kernel) && source->applies(job_))
-      launches_.push_back({source, source->choose(job_)});
-  change(request.schedule);
-  if (const std::string rule = brokenRule(); !rule.empty())
-    fail(request.schedule.empty() ? ErrorKind::Internal : ErrorKind::Unsupported,
-         "cannot follow the schedule '{}': {}", text(), rule);
+  for (const bool isPlain : {false, true}) {
+    job_.wantsPlainSchedule = isPlain;
+    launches_.clear();
+    idleWords_.clear();
+    for (const templates::Template *source : templates::allTemplates())
+      if (source->isFor(kernel) && source->applies(job_))
+        launches_.push_back({source, source->choose(job_)});
+    change(request.schedule);
+    if (brokenRule().empty())
+      return;
+  }
+  fail(request.schedule.empty() ? ErrorKind::Internal : ErrorKind::Unsupported,
+       "cannot follow the schedule '{}': {}", text(), brokenRule());
 }
 
 void Schedule::change(std::string_view changes) {

@@ -132,7 +132,7 @@ public:
   TableSummary(Plan &plan, attn::ReadRangeOp read, const Formula &pairs)
       : read_(read), chunks_(read), entryBytes_(tile::bytesOf(entryType(read))),
         count_(chunks_.count(pairs)),
-        address_(plan.workspace(chunks_.name, count_ * (2 * entryBytes_))) {}
+        address_(plan.spareWorkspace(chunks_.name, count_ * (2 * entryBytes_))) {}
 
   void emitLaunch(Plan &plan, const std::string &name) const {
     constexpr int warps = 8;

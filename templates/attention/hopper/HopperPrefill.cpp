@@ -116,9 +116,9 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   s.keys = problem.v.dim > 192 ? 64 : problem.v.dim > 128 ? 96 : 128;
   const ScoreWork score(problem);
   // Rows that straddle L2's sectors load slowly, and a taller tile loads K and V less often.
-  const bool straddles = s.rows == 128 && problem.q.dim % 16 != 0 && problem.v.dim <= 80 &&
-                         problem.q.dim <= 80 && !problem.hasNarrowCache() && score.steps == 0 &&
-                         problem.op.getWeights().empty();
+  const bool straddles = !problem.wantsPlainSchedule && s.rows == 128 && problem.q.dim % 16 != 0 &&
+                         problem.v.dim <= 80 && problem.q.dim <= 80 && !problem.hasNarrowCache() &&
+                         score.steps == 0 && problem.op.getWeights().empty();
   if (straddles) {
     s.rows = 192;
     s.keys = 80;

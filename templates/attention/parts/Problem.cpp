@@ -39,7 +39,8 @@ AttentionProblem::AttentionProblem(const Job &job)
       k(argumentOf("k", op.getK())), v(argumentOf(op.getValuesInKeys() ? "k" : "v", op.getV())),
       out{TensorArgument("out"), q.storage, op.getOutType(), q.heads, v.dim},
       lse{TensorArgument("lse"), q.storage, Float32Type::get(op.getContext()), q.heads, 1},
-      aligned(job.aligned), operandType(attn::operandTypeOf(op)), common(job.common) {
+      aligned(job.aligned), operandType(attn::operandTypeOf(op)), common(job.common),
+      wantsPlainSchedule(job.wantsPlainSchedule) {
   if (!op.getKey().empty())
     k.storedElement = std::exchange(k.element, operandType);
   if (!op.getValue().empty())

@@ -66,6 +66,8 @@ struct AttentionProblem {
   /// The 16-bit type that the tensor cores multiply.
   mlir::Type operandType;
   CommonSchedule common;
+  /// As in Job.
+  bool wantsPlainSchedule;
 
   /// The arguments that hold Q, each with its first channel.
   std::vector<std::pair<HeadsTensor, int>> queryParts() const;

@@ -12,6 +12,15 @@ namespace {
 
 const std::string window = "keep k.pos <= q.pos and q.pos - k.pos < 300";
 
+TEST(Schedules, KeysThatDoNotFitATallerTileGetThePlainOne) {
+  const auto spec = AttentionText{.dim = 72}.parse();
+  const auto scheduleWith = [&](const char *keys) {
+    return describeSchedule(*spec, {.target = "sm_90a", .schedule = keys}).schedule;
+  };
+  EXPECT_THAT(scheduleWith("ping_pong=0"), testing::HasSubstr("rows=192 keys=80 stages=3"));
+  EXPECT_THAT(scheduleWith("keys=160"), testing::HasSubstr("rows=128 keys=160 stages=2"));
+}
+
 class SchedulesTest : public OnEachTarget {
 protected:
   void checkCandidates(const AttentionText &text, ShapeClass shapeClass, const Problem &problem) {

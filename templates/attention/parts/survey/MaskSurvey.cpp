@@ -37,10 +37,10 @@ SurveyLayout::SurveyLayout(Plan &plan, const AttentionProblem &problem)
   // The minimum changes no value, and lets `workspaceBound` see a limit.
   const Formula chunks = min(lines * chunksOfEach, bytes / 8);
   chunksWithWords = min(chunks, bytes / wordsBytes);
-  states = plan.workspace("states of the mask", chunks);
-  keyBits = plan.workspace("bits of the mask", chunksWithWords * wordsBytes);
+  states = plan.spareWorkspace("states of the mask", chunks);
+  keyBits = plan.spareWorkspace("bits of the mask", chunksWithWords * wordsBytes);
   if (!AttentionProblem::isFor(problem.op))
-    queryBits = plan.workspace("transposed bits of the mask", chunksWithWords * wordsBytes);
+    queryBits = plan.spareWorkspace("transposed bits of the mask", chunksWithWords * wordsBytes);
 }
 
 Val SurveyLayout::lineOf(KernelBuilder &b, const Bindings &request, Val head, Val row) const {

@@ -258,7 +258,7 @@ void emitMaskSurvey(Plan &plan, const AttentionProblem &problem, const TableRang
   if (problem.common.surveysAfresh == 0 && MaskDigest::canCover(problem)) {
     // There is room for as many blocks as whole lines of the largest survey take.
     const Formula stamped = min(blocks, problem.common.surveyMegabytes * 512);
-    stamp = {b.param64(plan.workspace("digests of the mask", stamped * warps * 8)) +
+    stamp = {b.param64(plan.spareWorkspace("digests of the mask", stamped * warps * 8)) +
                  toI64(b.blockId() * warps + b.warp()) * 8,
              b.blockId() < b.param32(stamped), 1};
   }
