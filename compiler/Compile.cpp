@@ -82,6 +82,8 @@ public:
     std::vector<std::future<std::string>> entries(launches.size());
     for (const size_t index : order) {
       mlir::OwningOpRef alone(mlir::ModuleOp::create(module_->getLoc()));
+      if (index == 0) // It declares the globals of functions in CUDA C++ for all.
+        (*alone)->setAttrs((*module_)->getAttrs());
       for (auto function : module_->getOps<attn::FunctionOp>())
         alone->push_back(function.clone());
       launches[index]->moveBefore(alone->getBody(), alone->end());

@@ -15,8 +15,6 @@ struct CommonSchedule {
   int surveyMegabytes = 0;
   /// Whether to evaluate the mask again even if the workspace still holds its survey.
   int surveysAfresh = 0;
-  /// Of each four exponentials of a softmax or reciprocals of a sigmoid, those computed by FMAs.
-  int byFma = 0;
 };
 
 /// A kernel after the `attn` passes, and the calls that its code is for.
@@ -31,8 +29,8 @@ struct Job {
   /// Of a backward pass, from its traits.
   bool deterministic, keysMayOverlap;
   CommonSchedule common = {};
-  /// The request's keys do not fit the built-in schedule, so a template should start from its
-  /// plainest.
+  /// Leave out the special cases of the built-in choice, since the request's keys suit the usual
+  /// one better.
   bool wantsPlainSchedule = false;
 };
 

@@ -124,7 +124,6 @@ std::string joinPtx(std::span<std::future<std::string>> modules) {
   std::string joined;
   for (std::future<std::string> &module : modules) {
     const std::string text = module.get();
-    // All have the same directives and declarations before their entries.
     joined += text.substr(joined.empty() ? 0 : text.find(".visible .entry"));
   }
   return joined;

@@ -22,7 +22,8 @@ std::string printLlvm(mlir::ModuleOp module, const Target &target);
 /// once this returns.
 std::future<std::string> emitPtx(mlir::ModuleOp module, const Target &target);
 
-/// One PTX module with the entries of all these, which `emitPtx` made for one target.
+/// One PTX module with the entries of all these, which `emitPtx` made for one target. Only the
+/// first one's declarations are kept.
 std::string joinPtx(std::span<std::future<std::string>> modules);
 
 } // namespace treadle

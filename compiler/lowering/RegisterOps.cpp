@@ -1,4 +1,3 @@
-#include "compiler/lowering/ByFma.h"
 #include "compiler/lowering/Conversions.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Offsets.h"
@@ -52,11 +51,8 @@ void lower(Lowering &l, MapOp op) {
   const auto evaluate = [&](int row, int index) {
     const auto element = [&](Value value) -> Val & { return tiles.at(value).at(row, index); };
     for (Operation &scalar : op.getBody()->without_terminator())
-      if (Val &value = element(scalar.getResult(0)); value.isAbsent()) {
-        const auto operands = llvm::map_to_vector(scalar.getOperands(), element);
-        const std::optional<Val> byFma = lowerByFma(l, scalar, operands, index);
-        value = byFma ? *byFma : lowerScalarOp(l, scalar, operands);
-      }
+      if (Val &value = element(scalar.getResult(0)); value.isAbsent())
+        value = lowerScalarOp(l, scalar, llvm::map_to_vector(scalar.getOperands(), element));
     result.at(row, index) = element(op.getBody()->getTerminator()->getOperand(0));
   };
   // In the order of an accumulator's registers.

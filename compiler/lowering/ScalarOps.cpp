@@ -141,7 +141,7 @@ Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
   const auto angle = [&] { return mayApproximate(op) ? x : reduceAngle(e, x); };
   return llvm::TypeSwitch<Operation *, Val>(&op)
       .Case([&](arith::DivFOp) {
-        if (op.hasAttr(tile::byFmaAttribute))
+        if (op.hasAttr(tile::reciprocalAttribute))
           return reciprocal(e, operands[1]);
         return divide(e, x, operands[1]);
       })

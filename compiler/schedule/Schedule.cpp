@@ -62,17 +62,29 @@ void markPrecision(Operation *kernel, const Target &target) {
   }
 }
 
+/// Whether it is `1 / (1 + exp(x))`.
+bool isSigmoid(arith::DivFOp op) {
+  const auto isOnePlusExp = [](Value one, Value other) {
+    return matchPattern(one, m_OneFloat()) &&
+           isa_and_present<math::ExpOp, math::Exp2Op>(other.getDefiningOp());
+  };
+  auto sum = op.getRhs().getDefiningOp<arith::AddFOp>();
+  return sum && matchPattern(op.getLhs(), m_OneFloat()) &&
+         (isOnePlusExp(sum.getLhs(), sum.getRhs()) || isOnePlusExp(sum.getRhs(), sum.getLhs()));
+}
+
 /// A `weights` region is computed for each pair, and no factor of it can join the softmax's scale.
-void cheapenDivisions(Region &region, int byFma) {
+void cheapenDivisions(Region &region) {
   if (region.empty())
     return;
   const attn::OpSet afterSums = attn::opsAfterSums(region.front());
-  for (Operation *op : templates::sigmoidsIn(region))
-    op->setAttr(tile::byFmaAttribute, Builder(op).getI32IntegerAttr(byFma));
   for (arith::DivFOp op : llvm::to_vector(region.getOps<arith::DivFOp>())) {
+    if (!afterSums.contains(op) || !op.getType().isF32())
+      continue;
+    if (isSigmoid(op))
+      op->setAttr(tile::reciprocalAttribute, UnitAttr::get(op.getContext()));
     APFloat divisor(0.0F);
-    if (!afterSums.contains(op) || !op.getType().isF32() ||
-        !matchPattern(op.getRhs(), m_ConstantFloat(&divisor)))
+    if (!matchPattern(op.getRhs(), m_ConstantFloat(&divisor)))
       continue;
     const float inverse = 1 / divisor.convertToFloat();
     if (!std::isnormal(inverse))
@@ -96,7 +108,7 @@ Schedule::Schedule(Operation *kernel, const CompileRequest &request)
     job_.common = builtIn_ = templates::chooseCommonSchedule(job_);
     change(request.schedule);
   }
-  for (const bool isPlain : {false, true}) {
+  const auto follows = [&](bool isPlain) {
     job_.wantsPlainSchedule = isPlain;
     launches_.clear();
     idleWords_.clear();
@@ -104,11 +116,12 @@ Schedule::Schedule(Operation *kernel, const CompileRequest &request)
       if (source->isFor(kernel) && source->applies(job_))
         launches_.push_back({source, source->choose(job_)});
     change(request.schedule);
-    if (brokenRule().empty())
-      return;
-  }
-  fail(request.schedule.empty() ? ErrorKind::Internal : ErrorKind::Unsupported,
-       "cannot follow the schedule '{}': {}", text(), brokenRule());
+    return brokenRule().empty();
+  };
+  const auto usesEveryKey = [&](bool isPlain) { return follows(isPlain) && idleWords_.empty(); };
+  if (!usesEveryKey(false) && !usesEveryKey(true) && !follows(false) && !follows(true))
+    fail(request.schedule.empty() ? ErrorKind::Internal : ErrorKind::Unsupported,
+         "cannot follow the schedule '{}': {}", text(), brokenRule());
 }
 
 void Schedule::change(std::string_view changes) {
@@ -216,7 +229,7 @@ void Schedule::replaceKernel() const {
   markPrecision(job_.kernel, job_.target);
   if (auto attention = dyn_cast<attn::AttentionOp>(job_.kernel)) {
     for (Region *region : {&attention.getWeights(), &attention.getDWeights()})
-      cheapenDivisions(*region, job_.common.byFma);
+      cheapenDivisions(*region);
     // The limit on lengths keeps the distance between two coordinates within i32.
     job_.kernel->walk([](arith::SubIOp op) {
       if (op.getLhs().getDefiningOp<attn::CoordOp>() && op.getRhs().getDefiningOp<attn::CoordOp>())

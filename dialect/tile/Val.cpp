@@ -112,18 +112,6 @@ Val max(Val a, Val b) { return binary<arith::MaxSIOp, arith::MaxNumFOp>(a, b); }
 Val leadingZeros(Val a) { return apply<math::CountLeadingZerosOp>(a); }
 Val abs(Val a) { return apply<math::AbsFOp>(a); }
 Val exp2(Val a) { return apply<math::Exp2Op>(a); }
-
-Val exp2(Val a, int byFma) {
-  if (byFma == 0)
-    return exp2(a);
-  Builder &b = a.builder();
-  return b.elementwise(a, [&](ValueRange power) -> Value {
-    auto op = math::Exp2Op::create(b.ir(), b.loc(), power.front());
-    op->setAttr(byFmaAttribute, b.ir().getI32IntegerAttr(byFma));
-    return op;
-  });
-}
-
 Val log2(Val a) { return apply<math::Log2Op>(a); }
 
 Val select(Val condition, Val a, Val b) {

@@ -81,11 +81,8 @@ Val distributedFma(Val a, Val b, Val c);
 inline constexpr llvm::StringLiteral distributedAttribute = "tile.distributed";
 Val abs(Val a);
 Val exp2(Val a);
-/// The same for `a` below 127, but of each four elements of a tile `byFma` take no special
-/// function.
-Val exp2(Val a, int byFma);
-/// Has that number. It may also be on a division of 1 by a number that is at least 1, or NaN.
-inline constexpr llvm::StringLiteral byFmaAttribute = "tile.by_fma";
+/// On a division of 1 by a number that is at least 1, or NaN. It needs no care for the range.
+inline constexpr llvm::StringLiteral reciprocalAttribute = "tile.reciprocal";
 Val log2(Val a);
 
 /// Converts the value between i1, i32, i64, f32 and f64. A boolean is 0 or 1.

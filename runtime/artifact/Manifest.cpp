@@ -67,7 +67,7 @@ void visitFields(Visitor &visit, Record &record) {
   } else if constexpr (std::is_same_v<T, Plan>) {
     visit("launches", record.launches);
     visit("workspace_bytes", record.workspaceBytes);
-    visit("spare_bytes", record.spareBytes);
+    visit.optional("spare_bytes", record.spareBytes);
     visit("counter_bytes", record.counterBytes);
   } else if constexpr (std::is_same_v<T, Launch>) {
     visit("entry", record.entry);
@@ -101,6 +101,8 @@ public:
   void operator()(const char *name, const T &value) {
     object_[name] = write(value);
   }
+
+  void optional(const char *name, const std::string &value) { (*this)(name, value); }
 
   void blob(const char *name, const std::string &bytes) {
     if (!blobs_)
@@ -156,6 +158,9 @@ public:
   void operator()(const char *name, T &value) {
     read(object_.at(name), value);
   }
+
+  /// A field that earlier releases did not write.
+  void optional(const char *name, std::string &value) { value = object_.value(name, value); }
 
   void blob(const char *name, std::string &bytes) {
     int64_t size = 0;

@@ -64,8 +64,12 @@ private:
     const Weights earlier =
         std::exchange(weights_, Weights(b_, problem_, warpRows, schedule_.slack));
     Val P = finishQK(pendingS);
-    b_.when(hasRows(tile), {P, weights_.variables()},
-            [&] { P = weights_.weigh(P, firstKey(), block_.masked(), scoring, true); });
+    // Beside a `weights` region, the branch would spill registers.
+    b_.when(
+        problem_.op.getWeights().empty() ? hasRows(tile) : b_.boolean(true),
+        {P, weights_.variables()},
+        [&] { P = weights_.weigh(P, firstKey(), block_.masked(), scoring, true); },
+        [&] { p_.matrices.skip(warp_, cursor_); });
     const Val earlierO = finished ? finishPV(pendingO) : Val();
     P_ = b_.convert(scoring.thin(P, firstKey()), problem_.operandType);
     if (finished)
@@ -80,6 +84,7 @@ private:
     p_.v.ready[cursor_.previous()].wait();
     if (const auto &entries = p_.entries)
       (*entries)[cursor_].wait();
+    p_.matrices.skip(warp_, cursor_);
     turns_.take();
     turns_.pass();
     b_.barrier(firstGroupBarrier_ + group_, tile::warpgroupSize);

@@ -14,6 +14,8 @@ struct ScoreWork {
   bool readsTable = false;
   /// One whose entries cannot be staged, because they depend on the query too.
   bool readsTableByRow = false;
+  bool callsTanh = false;
+  /// Any other.
   bool callsFunction = false;
 
   explicit ScoreWork(const AttentionProblem &problem) {
@@ -30,9 +32,10 @@ struct ScoreWork {
           readsTable = true;
           readsTableByRow = readsTableByRow || !llvm::is_contained(byKey, read);
         }
+        callsTanh = callsTanh || mlir::isa<mlir::math::TanhOp>(op);
         callsFunction =
-            callsFunction || mlir::isa<mlir::math::TanhOp, mlir::math::ExpOp, mlir::math::LogOp,
-                                       mlir::math::SqrtOp, attn::CallOp>(op);
+            callsFunction ||
+            mlir::isa<mlir::math::ExpOp, mlir::math::LogOp, mlir::math::SqrtOp, attn::CallOp>(op);
       }
     }
   }
@@ -117,8 +120,9 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   const ScoreWork score(problem);
   // Rows that straddle L2's sectors load slowly, and a taller tile loads K and V less often.
   const bool straddles = !problem.wantsPlainSchedule && s.rows == 128 && problem.q.dim % 16 != 0 &&
-                         problem.v.dim <= 80 && problem.q.dim <= 80 && !problem.hasNarrowCache() &&
-                         score.steps == 0 && problem.op.getWeights().empty();
+                         std::max(problem.q.dim, problem.v.dim) <= 104 &&
+                         !problem.hasNarrowCache() && score.steps == 0 &&
+                         problem.op.getWeights().empty();
   if (straddles) {
     s.rows = 192;
     s.keys = 80;
@@ -130,6 +134,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   // Skipping the maximum pays where plain arithmetic takes longer than the products.
   s.speculative = score.steps <= longScore && !score.readsTable && !score.callsFunction &&
                   problem.op.getDropout().empty() && problem.op.getWeights().empty() &&
+                  (!score.callsTanh || problem.q.dim + problem.v.dim <= 256) &&
                   (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
   // It pays twice for each block that raises a maximum, which peaked logits often would.
   if (s.speculative)
@@ -185,9 +190,6 @@ Axes HopperPrefill::candidates(const Problem &problem, const Schedule &s) {
   std::vector<std::string> &others = axes[2];
   if (s.stagePairs != 0 && !readsOfMatrices(problem, s.pack).empty())
     others.emplace_back("stage_pairs=2 q_buffers=1 overlap_tiles=0");
-  if (const int byFma = problem.common.byFma; byFma != 0)
-    for (const int step : {-1, 1})
-      others.push_back("by_fma=" + std::to_string(byFma + step));
   return axes;
 }
 

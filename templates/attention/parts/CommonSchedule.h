@@ -8,11 +8,7 @@ namespace treadle::templates {
 inline constexpr std::string_view commonHeading = "common:";
 inline constexpr std::pair<std::string_view, int CommonSchedule::*> commonFields[] = {
     {"survey_mb", &CommonSchedule::surveyMegabytes},
-    {"survey_afresh", &CommonSchedule::surveysAfresh},
-    {"by_fma", &CommonSchedule::byFma}};
-
-/// The divisions `1 / (1 + exp(x))` in f32, where x depends on the dot product.
-std::vector<mlir::Operation *> sigmoidsIn(mlir::Region &region);
+    {"survey_afresh", &CommonSchedule::surveysAfresh}};
 
 /// `job.common` is still all zeros.
 CommonSchedule chooseCommonSchedule(const Job &job);

@@ -84,8 +84,12 @@ std::string_view AttentionProblem::obstacleToWideTemplate() const {
 }
 
 bool AttentionProblem::hasPrefill() const {
+  // Decode merges a tile's rows one after the other, which is slow with the many of a large group.
+  const bool hasManyRows = !hasOneTileOfQueries && groupSize() >= 8 && target.isHopper &&
+                           copiesKeys() && copiesQuery() && !hasNarrowCache() &&
+                           pageSize % 8 == 0 && !wantsPlainSchedule;
   if (!isWide())
-    return hasLongQueries && !listsKeys();
+    return (hasLongQueries || hasManyRows) && !listsKeys();
   return obstacleToWideTemplate().empty() && !(hasOneTileOfQueries && groupSize() <= 16);
 }
 
@@ -117,6 +121,11 @@ GlobalRows AttentionProblem::rows(KernelBuilder &b, const HeadsTensor &tensor, V
   if (!aligned)
     rows.step = b.param64(tensor.channelStride());
   return rows;
+}
+
+bool AttentionProblem::maskUses(attn::Coordinate which) const {
+  return llvm::any_of(op.getKeep().getOps<attn::CoordOp>(),
+                      [&](attn::CoordOp coord) { return coord.getWhich() == which; });
 }
 
 } // namespace treadle::templates

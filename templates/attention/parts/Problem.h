@@ -98,6 +98,7 @@ struct AttentionProblem {
   bool canSurveyMask() const {
     return !op.getKeep().empty() && !listsKeys() && (op->hasAttr("gradients") || hasPrefill());
   }
+  bool maskUses(attn::Coordinate which) const;
   bool surveysMask() const { return common.surveyMegabytes != 0 && canSurveyMask(); }
   /// Whether decode has a launch beside it, for the requests whose queries fit one of its tiles.
   bool leavesDecodes() const { return q.isRagged() && !(isWide() && groupSize() > 16); }

@@ -38,8 +38,8 @@ Partial merge(llvm::ArrayRef<Partial> parts, llvm::ArrayRef<attn::KeyReduction> 
   return all;
 }
 
-Softmax::Softmax(KernelBuilder &b, int rows, int slack, int byFma)
-    : b_(&b), slack_(slack), byFma_(byFma), m_(b.splat(hidden, rows, 1, fragment)), limit_(m_),
+Softmax::Softmax(KernelBuilder &b, int rows, int slack)
+    : b_(&b), slack_(slack), m_(b.splat(hidden, rows, 1, fragment)), limit_(m_),
       offset_(b.splat(0.0, rows, 1, fragment)),
       l_(b.splat(0.0, rows, fragment.lanes, {fragment.threads, fragment.lanes, 1})) {}
 
@@ -62,8 +62,8 @@ void Softmax::raiseMax(Val &S, Val threadMax, Val limit, Val unit) {
   b.when(b.any(isHuge), S, [&] { S = S - select(isHuge, m, 0); });
 }
 
-Val Softmax::exponentials(Val S, Val unit, int byFma) const {
-  return b_->map([&] { return exp2(distributedFma(S, unit, offset_), byFma); });
+Val Softmax::exponentials(Val S, Val unit) const {
+  return b_->map([&] { return exp2(distributedFma(S, unit, offset_)); });
 }
 
 Val Softmax::weigh(Val S, const Scoring &scoring, bool isFirst) {
@@ -73,7 +73,7 @@ Val Softmax::weigh(Val S, const Scoring &scoring, bool isFirst) {
   factor_ = b.broadcast(1.0, m_.regs());
   b.when(raised_, {variables(), factor_, S},
          [&] { raiseMax(S, threadMax, limit_, scoring.unit()); });
-  const Val P = exponentials(S, scoring.unit(), byFma_);
+  const Val P = exponentials(S, scoring.unit());
   const Val blockSum = b.reduceInThread(Reduction::Sum, P);
   l_ = isFirst ? blockSum : l_ + blockSum;
   return P;

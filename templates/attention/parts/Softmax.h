@@ -31,8 +31,7 @@ Partial merge(llvm::ArrayRef<Partial> parts, llvm::ArrayRef<attn::KeyReduction> 
 /// is raised only by a score that would weigh more than 2^slack, and most blocks rescale nothing.
 class Softmax {
 public:
-  /// `byFma` is that of `exp2`.
-  Softmax(KernelBuilder &b, int rows, int slack, int byFma);
+  Softmax(KernelBuilder &b, int rows, int slack);
 
   /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val S, const Scoring &scoring, bool isFirst = false);
@@ -52,10 +51,10 @@ public:
 private:
   /// Of the rows that have a score above `limit`.
   void raiseMax(Val &S, Val threadMax, Val limit, Val unit);
-  Val exponentials(Val S, Val unit, int byFma = 0) const;
+  Val exponentials(Val S, Val unit) const;
 
   KernelBuilder *b_;
-  int slack_, byFma_;
+  int slack_;
   /// The score that has weight 1; the score above which it is raised; -m * unit, or 0.
   Val m_, limit_, offset_;
   /// One for each lane: lanes are added up only at the end.

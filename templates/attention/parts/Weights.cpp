@@ -7,7 +7,7 @@ Weights::Weights(KernelBuilder &b, const AttentionProblem &problem, int rows, in
   // Slack would take from a factor the range that f16 has above 1.
   const bool needsRange = problem.op.hasWeightFactor() && problem.operandType.isF16();
   if (problem.op.hasSoftmax())
-    softmax_.emplace(b, rows, needsRange ? 0 : slack, problem.common.byFma);
+    softmax_.emplace(b, rows, needsRange ? 0 : slack);
 }
 
 Val Weights::weigh(Val dots, Val firstKey, Val masked, const Scoring &scoring, bool isFirst) {

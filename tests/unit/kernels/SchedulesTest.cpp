@@ -21,6 +21,17 @@ TEST(Schedules, KeysThatDoNotFitATallerTileGetThePlainOne) {
   EXPECT_THAT(scheduleWith("keys=160"), testing::HasSubstr("rows=128 keys=160 stages=2"));
 }
 
+TEST(Schedules, AShortCallOfALargeGroupTakesPrefillUnlessItsKeysAreDecodes) {
+  const auto spec = AttentionText{.qHeads = 8, .kvHeads = 1}.parse();
+  const auto scheduleWith = [&](const char *keys) {
+    const TraitValues traits{{trait::shapeClass, static_cast<int64_t>(ShapeClass::Short)}};
+    return describeSchedule(*spec, {"sm_90a", traits, keys}).schedule;
+  };
+  EXPECT_THAT(scheduleWith(""), testing::StartsWith("hopper_prefill:"));
+  EXPECT_THAT(scheduleWith("cluster=2"), testing::StartsWith("hopper_prefill:"));
+  EXPECT_THAT(scheduleWith("decode.stages=3"), testing::StartsWith("decode:"));
+}
+
 class SchedulesTest : public OnEachTarget {
 protected:
   void checkCandidates(const AttentionText &text, ShapeClass shapeClass, const Problem &problem) {

@@ -50,30 +50,19 @@ TEST_P(WeightsTest, ASigmoidKeepsItsPrecisionInBothTails) {
                            .qHeads = 1};
   const std::vector<double> logits{-INFINITY, -200, -80, -20.5, -9, -1, 0, 3, 200, INFINITY, NAN};
   const int64_t length = 4 * std::ssize(logits);
-  for (const char *schedule : {"", "by_fma=4"}) {
-    const Trial trial({.text = text.str(), .schedule = schedule},
-                      {.batch = 1, .qLength = length, .kvLength = length}, platform());
-    fill(trial.inputs.tensor("q"), [](const Index &) { return 0; });
-    fill(trial.inputs.tensor("v"), [](const Index &) { return 1; });
-    fill(trial.inputs.tensor("x"), [&](const Index &at) { return logits[at[0] % logits.size()]; });
-    const Inputs after = trial.run();
-    for (int64_t row = 0; row < length; ++row) {
-      const double exact = static_cast<float>(1 / (1 + std::exp(-logits[row / 4])));
-      const double weight = elementAt(after.tensor("out"), {0, row, 0, 0});
-      if (std::isnan(exact))
-        EXPECT_TRUE(std::isnan(weight));
-      else
-        EXPECT_NEAR(weight, exact, exact * 0x1p-8) << "at " << logits[row / 4];
-    }
+  const Trial trial(text, {.batch = 1, .qLength = length, .kvLength = length}, platform());
+  fill(trial.inputs.tensor("q"), [](const Index &) { return 0; });
+  fill(trial.inputs.tensor("v"), [](const Index &) { return 1; });
+  fill(trial.inputs.tensor("x"), [&](const Index &at) { return logits[at[0] % logits.size()]; });
+  const Inputs after = trial.run();
+  for (int64_t row = 0; row < length; ++row) {
+    const double exact = static_cast<float>(1 / (1 + std::exp(-logits[row / 4])));
+    const double weight = elementAt(after.tensor("out"), {0, row, 0, 0});
+    if (std::isnan(exact))
+      EXPECT_TRUE(std::isnan(weight));
+    else
+      EXPECT_NEAR(weight, exact, exact * 0x1p-8) << "at " << logits[row / 4];
   }
-}
-
-TEST_P(WeightsTest, ASoftmaxByFmaIsAsExact) {
-  const AttentionText text{.body = "keep 0 < k.pos <= q.pos", .outType = "f32"};
-  EXPECT_TRUE(Trial({.text = text.str(), .schedule = "by_fma=4 hopeful=0"},
-                    {.batch = 1, .qLength = 150, .kvLength = 150, .logits = Logits::Mixed},
-                    platform())
-                  .matchesReference());
 }
 
 TEST_P(WeightsTest, InAMixedBatch) {

@@ -28,16 +28,21 @@ Bindings boxOf(const AttentionProblem &problem, const SweepTile &tile, int rows)
   return box;
 }
 
-/// Clears row `first + i` of a shared tile if bit i is set.
-void clearRows(KernelBuilder &b, Val tile, int first, Val bits) {
+/// Clears row i of a shared tile if bit i of the words is set.
+void clearRows(KernelBuilder &b, Val tile, llvm::ArrayRef<Val> words) {
   const Layout layout = copyLayout(tile);
   const int rows = layout.rowStep();
   const int columns = roundUp(tile.shared().getColumns(), layout.columnStep());
-  const int end = std::min(warpSize, tile.shared().getRows() - first);
-  b.forRange(0, select(bits == 0, 0, b.i32(end)), rows, {}, [&](Val row) {
+  Val any = b.i32(0);
+  for (const Val &word : words)
+    any = any | word;
+  b.forRange(0, select(any == 0, 0, b.i32(tile.shared().getRows())), rows, {}, [&](Val row) {
+    Val bits = b.i32(0);
+    for (const auto [index, word] : llvm::enumerate(words))
+      bits = select(row / warpSize == static_cast<int>(index), word, bits);
     b.store(b.convert(b.splat(0.0, rows, columns, layout), tile.shared().getElement()),
-            b.viewRows(tile, first + row, rows),
-            (bits >> b.rowIndices(row, rows, layout) & 1) != 0);
+            b.viewRows(tile, row, rows),
+            (bits >> b.rowIndices(row % warpSize, rows, layout) & 1) != 0);
   });
   b.keepRolled();
 }
@@ -117,8 +122,11 @@ BlockSurvey::BlockSurvey(KernelBuilder &b, const Backward &pass, const Sweep &sw
   const Side side = tokens_.side;
   const int columns = roundUp(tiling.columns, warpSize);
   const Val indices = b.columnIndices(0, columns, columnPerLane);
+  const auto offsetsOf = [&](Val tokens) {
+    return select(tokens_.holds(tokens), tokens_.read(b, pass.offset, tokens), -infinity);
+  };
   if (side == Side::Queries) {
-    offset = select(tokens_.holds(indices), tokens_.read(b, pass.offset, indices), -infinity);
+    offset = offsetsOf(indices);
     delta = select(offset == -infinity, 0, tokens_.read(b, pass.delta, indices));
     isExtreme = b.any(offset == infinity);
     this->block.word =
@@ -132,9 +140,10 @@ BlockSurvey::BlockSurvey(KernelBuilder &b, const Backward &pass, const Sweep &sw
       b.param32(problem.tensorOf(side).rowCount()) - tile.request.startOf(side) - tokens_.first;
   for (int first = 0; first < columns; first += warpSize) {
     const Val token = first + b.lane();
-    const Val isIdle = !tokens_.holds(token) ||
-                       (side == Side::Queries ? tokens_.read(b, pass.offset, token) == -infinity
-                                              : b.boolean(false));
+    const Val isIdle =
+        side == Side::Queries
+            ? b.element(offsetsOf(b.columnIndices(first, warpSize, columnPerLane))) == -infinity
+            : !tokens_.holds(token);
     idle_.push_back(b.ballot(isIdle && token < min(stored, tiling.columns)));
     needsClearing = needsClearing || idle_.back() != 0;
   }
@@ -151,8 +160,7 @@ void BlockSurvey::clear(llvm::ArrayRef<Val> streamed) const {
   for (const auto [index, tile] : llvm::enumerate(streamed)) {
     if (!(index == 0 ? sweep_.sumsDots : sweep_.sumsWeights))
       continue;
-    for (const auto [word, bits] : llvm::enumerate(idle_))
-      clearRows(b_, tile, static_cast<int>(word) * warpSize, bits);
+    clearRows(b_, tile, idle_);
     const HeadsTensor &tensor = *pass_.operandsOf(tokens_.side)[index];
     b_.when(mayHaveUnseenKeys_, [&, &values = tile] {
       clearUnseenKeys(b_, pass_.problem, tile_.queries(), tiling_.rows, tokens_.first, tensor,

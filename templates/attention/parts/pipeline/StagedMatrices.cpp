@@ -178,4 +178,14 @@ std::optional<Scoring::OccasionalSupply> StagedMatrices::supplyFor(Val warp,
   return Scoring::OccasionalSupply{b_.param32(areAligned()) != 0, supply};
 }
 
+void StagedMatrices::skip(Val warp, const Cursor &cursor) const {
+  if (!channel_)
+    return;
+  b_.when(b_.param32(areAligned()) != 0, [&] {
+    const auto slot = channel_.value()[cursor.part(warp / warpsPerGroup, shape_.warpgroups)];
+    slot.wait();
+    slot.release(tile::warpSize);
+  });
+}
+
 } // namespace treadle::templates

@@ -33,6 +33,8 @@ public:
 
   /// For a consumer warp, at whichever step its cursor has reached when it scores a block.
   std::optional<Scoring::OccasionalSupply> supplyFor(Val warp, const Cursor &cursor) const;
+  /// By a warp that computes no scores in this step.
+  void skip(Val warp, const Cursor &cursor) const;
 
 private:
   struct NoMessage {

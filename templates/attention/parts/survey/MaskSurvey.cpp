@@ -9,13 +9,8 @@ using enum SurveyLayout::State;
 constexpr int side = SurveyLayout::side;
 constexpr Layout wordLayout{fragment.threads, fragment.lanes, 1};
 
-bool maskUses(const AttentionProblem &problem, Coordinate which) {
-  return llvm::any_of(problem.op.getKeep().getOps<attn::CoordOp>(),
-                      [&](attn::CoordOp coord) { return coord.getWhich() == which; });
-}
-
 Formula distinctRequests(const AttentionProblem &problem) {
-  if (problem.k.storage != attn::Storage::Dense || maskUses(problem, Coordinate::Request))
+  if (problem.k.storage != attn::Storage::Dense || problem.maskUses(Coordinate::Request))
     return problem.batch();
   return select(TensorArgument("kv_lens").given(), problem.batch(), min(problem.batch(), 1));
 }
@@ -23,9 +18,9 @@ Formula distinctRequests(const AttentionProblem &problem) {
 } // namespace
 
 SurveyLayout::SurveyLayout(Plan &plan, const AttentionProblem &problem)
-    : problem(problem), sharingHeads(maskUses(problem, Coordinate::QHead)   ? 1
-                                     : maskUses(problem, Coordinate::KHead) ? problem.groupSize()
-                                                                            : problem.q.heads),
+    : problem(problem), sharingHeads(problem.maskUses(Coordinate::QHead)   ? 1
+                                     : problem.maskUses(Coordinate::KHead) ? problem.groupSize()
+                                                                           : problem.q.heads),
       requests(distinctRequests(problem)),
       width(max(ceilDiv(problem.mostKeys(), 4 * side), 1) * 4) {
   const int64_t bytes = int64_t{problem.common.surveyMegabytes} << 20;

@@ -66,15 +66,11 @@ bool isWorthSurveying(const AttentionProblem &problem) {
       stepsByKey(keep) > mostCheapSteps || llvm::any_of(keep.getOps<attn::ReadOp>(), isIndirect)
           ? Grip::Loose
           : Grip::Tight;
-  bool isByHead = false;
-  for (Operation &op : keep.front().without_terminator()) {
+  for (Operation &op : keep.front().without_terminator())
     if (isByKey(op.getResult(0)))
       grip = std::max(grip, gripOn(op, problem, isByKey));
-    if (auto coord = dyn_cast<attn::CoordOp>(op))
-      isByHead = isByHead || coord.getWhich() == attn::Coordinate::QHead;
-  }
   // Where no heads share it, a survey saves no evaluation, and only the tiles that it skips pay.
-  return grip == Grip::None || (grip == Grip::Loose && !isByHead);
+  return grip == Grip::None || (grip == Grip::Loose && !problem.maskUses(attn::Coordinate::QHead));
 }
 
 } // namespace treadle::templates
