@@ -29,10 +29,11 @@ TEST_P(SurveyTest, IsBuiltInOnlyWhereIntervalsFallShort) {
   };
   for (const char *keep : {"0 <= q.pos - k.pos < n", "k.pos <= q.pos and ids[q.pos] == ids[k.pos]",
                            "k.pos <= q.pos and q.pos // n == k.pos // n", "flags[q.row, k.pos]",
-                           "blocks[q.row // 128, k.pos // 128] != 0", "k.pos % (q.head + 1) == 0"})
+                           "blocks[q.row // 128, k.pos // 128] != 0"})
     EXPECT_FALSE(isSurveyed(keep)) << keep;
-  for (const char *keep : {"k.pos % 64 <= q.pos % 64", "(q.pos ^ k.pos) < n",
-                           "ids[ids[k.pos]] < q.pos", "sin(k.pos * q.head) > 0"})
+  for (const char *keep :
+       {"k.pos % 64 <= q.pos % 64", "(q.pos ^ k.pos) < n", "ids[ids[k.pos]] < q.pos",
+        "sin(k.pos * q.head) > 0", "k.pos % (q.head + 1) == 0"})
     EXPECT_TRUE(isSurveyed(keep)) << keep;
 }
 

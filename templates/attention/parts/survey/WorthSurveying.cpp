@@ -13,18 +13,14 @@ namespace {
 using namespace mlir;
 using namespace mlir::arith;
 
-/// What the intervals make of an op that varies with the key.
-enum class Grip : uint8_t { Tight, Loose, None };
-
-Grip gripOnRead(attn::ReadOp read, const AttentionProblem &problem) {
+bool isReadLoosely(attn::ReadOp read, const AttentionProblem &problem) {
   if (isa<FloatType>(read.getType()))
-    return Grip::None;
+    return true;
   const auto slice = attn::sliceOf(read.getIndices());
   // A table of blocks has few entries under a tile, and a mask matrix has a summary of its own.
-  const bool isByPair = attn::variesBy(read, attn::ByQuery) &&
-                        llvm::none_of(slice, llvm::IsaPred<DivSIOp, FloorDivSIOp, ShRSIOp>) &&
-                        !llvm::is_contained(readsOfBits(problem), read);
-  return isByPair ? Grip::Loose : Grip::Tight;
+  return attn::variesBy(read, attn::ByQuery) &&
+         llvm::none_of(slice, llvm::IsaPred<DivSIOp, FloorDivSIOp, ShRSIOp>) &&
+         !llvm::is_contained(readsOfBits(problem), read);
 }
 
 /// Whether a table is indexed by what a query or a key has read. The intervals then take in every
@@ -36,19 +32,20 @@ bool isIndirect(attn::ReadOp read) {
   });
 }
 
-Grip gripOn(Operation &op, const AttentionProblem &problem, function_ref<bool(Value)> isByKey) {
+/// Whether the intervals give wide bounds, or none, for an op that varies with the key.
+bool isJudgedLoosely(Operation &op, const AttentionProblem &problem,
+                     function_ref<bool(Value)> isByKey) {
   if (auto read = dyn_cast<attn::ReadOp>(op))
-    return gripOnRead(read, problem);
+    return isReadLoosely(read, problem);
   if (isa<attn::CallOp, RemFOp, math::SinOp, math::CosOp, math::TanhOp, math::ErfOp>(op))
-    return Grip::None;
+    return true;
   // A test of one bit is cheap, as in a tree of drafts.
   if (isa<AndIOp>(op) && matchPattern(op.getOperand(1), m_One()))
-    return Grip::Tight;
+    return false;
   const Type type = op.getResult(0).getType();
-  const bool isLoose = isa<FloatType>(type) || isa<RemSIOp, RemUIOp>(op) ||
-                       (isa<AndIOp, OrIOp, XOrIOp>(op) && !type.isInteger(1)) ||
-                       (isa<MulIOp>(op) && llvm::all_of(op.getOperands(), isByKey));
-  return isLoose ? Grip::Loose : Grip::Tight;
+  return isa<FloatType>(type) || isa<RemSIOp, RemUIOp>(op) ||
+         (isa<AndIOp, OrIOp, XOrIOp>(op) && !type.isInteger(1)) ||
+         (isa<MulIOp>(op) && llvm::all_of(op.getOperands(), isByKey));
 }
 
 } // namespace
@@ -58,19 +55,14 @@ bool isWorthSurveying(const AttentionProblem &problem) {
   if (!problem.canSurveyMask())
     return false;
   Region &keep = problem.op.getKeep();
-  if (hasLongMask(problem))
+  if (hasLongMask(problem) || stepsByKey(keep) > mostCheapSteps ||
+      llvm::any_of(keep.getOps<attn::ReadOp>(), isIndirect))
     return true;
   const auto variations = attn::variationsIn(keep);
   const auto isByKey = [&](Value value) { return (variations.lookup(value) & attn::ByKey) != 0; };
-  Grip grip =
-      stepsByKey(keep) > mostCheapSteps || llvm::any_of(keep.getOps<attn::ReadOp>(), isIndirect)
-          ? Grip::Loose
-          : Grip::Tight;
-  for (Operation &op : keep.front().without_terminator())
-    if (isByKey(op.getResult(0)))
-      grip = std::max(grip, gripOn(op, problem, isByKey));
-  // Where no heads share it, a survey saves no evaluation, and only the tiles that it skips pay.
-  return grip == Grip::None || (grip == Grip::Loose && !problem.maskUses(attn::Coordinate::QHead));
+  return llvm::any_of(keep.front().without_terminator(), [&](Operation &op) {
+    return isByKey(op.getResult(0)) && isJudgedLoosely(op, problem, isByKey);
+  });
 }
 
 } // namespace treadle::templates
