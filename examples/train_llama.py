@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import treadle
 
-HEAD_DIM, DISTANCES, BYTES = 64, 128, 256
+HEAD_DIM, BYTES = 64, 256
 Attention = Callable[..., Any]
 
 
@@ -26,7 +26,7 @@ def causal(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    def __init__(self, heads: int, attention: Attention) -> None:
+    def __init__(self, heads: int, length: int, attention: Attention) -> None:
         super().__init__()
         width = heads * HEAD_DIM
         self.heads, self.attention = (heads, heads // 2, heads // 2), attention
@@ -35,10 +35,10 @@ class Layer(nn.Module):
         self.merge = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, 6 * width, bias=False)
         self.down = nn.Linear(3 * width, width, bias=False)
-        self.bias = nn.Parameter(torch.zeros(heads, DISTANCES))
+        self.bias = nn.Parameter(torch.zeros(heads, length))
 
     def score(self, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return score + self.bias[h, (i - j).clamp(0, DISTANCES - 1)]
+        return score + self.bias[h, (i - j).abs()]
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (-1, HEAD_DIM)).split(self.heads, 2)
@@ -54,7 +54,7 @@ def train(name: str, attention: Attention, text: Tensor, settings: argparse.Name
     width = settings.heads * HEAD_DIM
     model = nn.Sequential(
         nn.Embedding(BYTES, width),
-        *[Layer(settings.heads, attention) for _ in range(settings.layers)],
+        *[Layer(settings.heads, settings.length, attention) for _ in range(settings.layers)],
         nn.RMSNorm(width),
         nn.Linear(width, BYTES, bias=False),
     ).to(text.device)
