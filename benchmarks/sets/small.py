@@ -1,10 +1,10 @@
-"""Short prompts, encoders, and logits as peaked as real models have."""
+"""Short prompts, encoders, a narrow window, and logits as peaked as real models have."""
 
 from dataclasses import replace
 from functools import partial
 
 from benchmarks import peers
-from benchmarks.case import Cases, Setup, Workload
+from benchmarks.case import Cases, Contender, Setup, Workload
 from benchmarks.problem import Problem
 from benchmarks.variants import CAUSAL, FULL, Variant
 
@@ -25,6 +25,19 @@ def _workload(
     return Workload({"treadle": problem.treadle, "cudnn": cudnn}, flops=problem.flops)
 
 
+def _narrow_window(setup: Setup) -> Workload:
+    width, lengths = setup.size(100), [setup.size(256)] * setup.size(64)
+    variant = Variant(
+        {"causal": True, "window": width}, lambda b, h, i, j: (j <= i) & (i - j < width)
+    )
+    problem = Problem.random(setup, lengths, lengths, variant, (12, 12), 64)
+    contenders: dict[str, Contender] = {
+        "treadle": problem.treadle,
+        "small tiles": lambda options: problem.treadle({**options, "schedule": "rows=128 keys=64"}),
+    }
+    return Workload(contenders, flops=problem.flops)
+
+
 def cases() -> Cases:
     found: Cases = {
         f"prompt-{length}": partial(_workload, 1, length, CAUSAL, (32, 8), 128)
@@ -32,6 +45,7 @@ def cases() -> Cases:
     }
     found["encoder-256x197-d64"] = partial(_workload, 256, 197, FULL, (12, 12), 64)
     found["encoder-16x1024-d72"] = partial(_workload, 16, 1024, FULL, (16, 16), 72)
+    found["window-100-d64"] = _narrow_window
     for dim in 64, 128:
         heads = 2048 // dim, 2048 // dim
         found[f"peaked-d{dim}"] = partial(_workload, 4, 4096, CAUSAL, heads, dim, deviation=6)
