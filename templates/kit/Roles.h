@@ -8,6 +8,8 @@
 namespace treadle::templates {
 
 inline constexpr int warpsPerGroup = tile::warpgroupSize / tile::warpSize;
+/// The rows of one wgmma.
+inline constexpr int warpgroupRows = 64;
 
 /// Some whole warpgroups. The first roles help, and the last takes the registers that they leave.
 struct Role {

@@ -4,8 +4,6 @@
 namespace treadle::templates {
 namespace {
 
-constexpr int groupRows = warpsPerGroup * warpRows;
-
 class Consumer {
 public:
   Consumer(const Pipeline &pipeline, Val warp)
@@ -140,7 +138,8 @@ private:
 
   Val startQK() {
     block_ = p_.k.ready[cursor_].wait().block;
-    const Val Q = b_.viewRows(p_.queries[tileCursor_].tile(), group_ * groupRows, groupRows);
+    const Val Q =
+        b_.viewRows(p_.queries[tileCursor_].tile(), group_ * warpgroupRows, warpgroupRows);
     turns_.take();
     return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile());
   }
@@ -183,8 +182,8 @@ private:
   }
 
   Val hasRows(const QueryTile &tile) const {
-    const Val firstRow = group_ * groupRows;
-    return tile.firstToken + (firstRow + (groupRows - 1)) / tile.pack >= 0 &&
+    const Val firstRow = group_ * warpgroupRows;
+    return tile.firstToken + (firstRow + (warpgroupRows - 1)) / tile.pack >= 0 &&
            tile.firstToken + firstRow / tile.pack < tile.request.qLen;
   }
 

@@ -98,8 +98,7 @@ std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule 
   // leaves the consumers room to spare.
   constexpr int spare = 24;
   std::vector<Role> roles{{.registers = many}, consumers};
-  const bool isBusy =
-      problem.q.isRagged() || !problem.op.getBounds().getOps<attn::ReadRangeOp>().empty();
+  const bool isBusy = problem.q.isRagged() || problem.boundsScanTables();
   if (!isBusy || consumerRegisters(problem, s) + spare > registersOfLast(roles))
     roles.front().registers = usual;
   return roles;

@@ -24,8 +24,7 @@ std::vector<Role> rolesOf(const BackwardProblem &problem, const Sweep &sweep,
   const Role consumers{.warpgroups = consumersOf(tiling)};
   if (consumers.warpgroups == 3)
     return {{.registers = few}, consumers};
-  const bool isBusy = problem.q.isRagged() || problem.k.isRagged() ||
-                      !problem.op.getBounds().getOps<attn::ReadRangeOp>().empty();
+  const bool isBusy = problem.q.isRagged() || problem.k.isRagged() || problem.boundsScanTables();
   std::vector<Role> roles{{.registers = many}, consumers};
   if (consumerRegisters(problem, sweep, tiling) + spare > registersOfLast(roles))
     roles.front().registers = sweep.addsToQueries && !isBusy ? fewest : usual;

@@ -7,7 +7,6 @@
 
 namespace treadle::templates {
 
-inline constexpr int warpgroupRows = 64;
 /// They take blocks in turn. A survey waits for DRAM, and one warp would fall behind.
 inline constexpr int blockLoaders = 2;
 

@@ -98,6 +98,8 @@ struct AttentionProblem {
   bool canSurveyMask() const {
     return !op.getKeep().empty() && !listsKeys() && (op->hasAttr("gradients") || hasPrefill());
   }
+  /// Whether judging a tile reads the least and greatest entries of a table.
+  bool boundsScanTables() const { return !op.getBounds().getOps<attn::ReadRangeOp>().empty(); }
   bool maskUses(attn::Coordinate which) const;
   bool surveysMask() const { return common.surveyMegabytes != 0 && canSurveyMask(); }
   /// Whether decode has a launch beside it, for the requests whose queries fit one of its tiles.

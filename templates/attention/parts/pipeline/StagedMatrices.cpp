@@ -8,7 +8,7 @@ namespace {
 
 using attn::Coordinate;
 
-constexpr int rowsPerWarp = 16, groupRows = warpsPerGroup * rowsPerWarp;
+constexpr int rowsPerWarp = warpgroupRows / warpsPerGroup;
 
 bool is(mlir::Value index, Coordinate which) {
   auto coord = index.getDefiningOp<attn::CoordOp>();
@@ -39,7 +39,7 @@ std::vector<BoxAxis> axesOf(attn::ReadOp read, int pack) {
   constexpr size_t mostOuterAxes = 4;
   const mlir::ValueRange indices = read.getIndices();
   // A box starts on 16 bytes, so the key takes no offset.
-  if (indices.empty() || !is(indices.back(), Coordinate::KPos) || groupRows % pack != 0)
+  if (indices.empty() || !is(indices.back(), Coordinate::KPos) || warpgroupRows % pack != 0)
     return {};
   std::optional<size_t> heads, rows;
   std::vector<BoxAxis> axes;
@@ -53,7 +53,7 @@ std::vector<BoxAxis> axesOf(attn::ReadOp read, int pack) {
     else
       return {};
   }
-  axes.insert(axes.begin(), {rows, groupRows / pack});
+  axes.insert(axes.begin(), {rows, warpgroupRows / pack});
   if (heads || pack > 1)
     axes.insert(axes.begin(), {heads, pack});
   return rows && axes.size() <= mostOuterAxes ? axes : std::vector<BoxAxis>();
@@ -75,7 +75,7 @@ StagedMatrices::StagedMatrices(KernelBuilder &b, const AttentionProblem &problem
     : b_(b), problem_(problem), shape_(shape) {
   const int slots = shape.stages * shape.warpgroups;
   for (attn::ReadOp read : reads)
-    buffers_.emplace_back(read, b.alloc(read.getStored(), groupRows, shape.keys, slots));
+    buffers_.emplace_back(read, b.alloc(read.getStored(), warpgroupRows, shape.keys, slots));
   if (!empty())
     channel_.emplace(b,
                      ChannelShape{.slots = slots, .readers = warpsPerGroup, .trails = shape.trails},
@@ -127,7 +127,7 @@ void StagedMatrices::copy(llvm::ArrayRef<Val> maps, const QueryTile &tile, Val f
     bytes += buffer.shared().bytes();
   const Expression score(b_, problem_.op.getScore());
   const auto copyPart = [&](Val group) {
-    const Bindings corner = tile.rows(problem_, group * groupRows).bindings;
+    const Bindings corner = tile.rows(problem_, group * warpgroupRows).bindings;
     const auto slot = channel_.value()[cursor.part(group, shape_.warpgroups)];
     slot.acquire();
     slot.commit({}, bytes);
