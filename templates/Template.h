@@ -15,6 +15,8 @@ struct CommonSchedule {
   int surveyMegabytes = 0;
   /// Whether to evaluate the mask again even if the workspace still holds its survey.
   int surveysAfresh = 0;
+  /// When a spec with `precision "8bit"` is multiplied so: 0 never, 1 where it is faster, 2 always.
+  int eightBits = 0;
 };
 
 /// A kernel after the `attn` passes, and the calls that its code is for.

@@ -26,10 +26,10 @@ public:
                             {"channel", evaluator_.coordinate(attn::Coordinate::Channel)},
                             {"out", Scalar::of(graph_.make<attn::WeightedSumOp>())}};
     WeightsBuilder weights(evaluator_, op_);
-    evaluator_.runBody(
-        kernel_.scope,
-        {"query", "key", "value", "keys", "keep", "score", "weights", "output", "result"},
-        [&](const Statement &clause) { addClause(clause, weights); });
+    evaluator_.runBody(kernel_.scope,
+                       {"query", "key", "value", "keys", "keep", "score", "weights", "output",
+                        "result", "precision"},
+                       [&](const Statement &clause) { addClause(clause, weights); });
     kernel_.enforce(attn::checkKeyList(op_));
     weights.finish();
     if (!results_.empty()) {
@@ -132,10 +132,10 @@ private:
     const attn::HeadsAttr v = valuesInKeys ? sliceOfKeys(required("v"), k) : heads(required("v"));
     kernel_.enforce(attn::checkHeads(q, k, v, valuesInKeys));
     evaluator_.rowDims = {{"q", q.getDim()}, {"k", k.getDim()}, {"v", v.getDim()}};
-    op_ = attn::AttentionOp::create(builder, builder.getUnknownLoc(),
-                                    llvm::StringRef(declaration_.name.text), q, k, v, outType(),
-                                    valuesInKeys, parameters, mlir::ArrayAttr(), false,
-                                    mlir::ArrayAttr(), mlir::ArrayAttr(), mlir::IntegerAttr());
+    op_ = attn::AttentionOp::create(
+        builder, builder.getUnknownLoc(), llvm::StringRef(declaration_.name.text), q, k, v,
+        outType(), valuesInKeys, parameters, mlir::ArrayAttr(), false, mlir::ArrayAttr(),
+        mlir::ArrayAttr(), mlir::IntegerAttr(), false);
     if (queryRest_ != nullptr)
       op_.setQueryRest(heads(*queryRest_).getDim());
   }
@@ -171,9 +171,17 @@ private:
         fill(word, op_.getOutput(), element);
     } else if (word == "result") {
       addResult(clause);
+    } else if (word == "precision") {
+      setPrecision(clause.value->place);
     } else {
       weights.addClause(clause, kernel_.scope);
     }
+  }
+
+  void setPrecision(Place word) {
+    op_.setEightBit(word.text == R"("8bit")");
+    if (!op_.getEightBit() && word.text != R"("exact")")
+      reject(word, "there is no such precision", R"(it is "exact" or "8bit")");
   }
 
   void addKeys(const Expr &list) {

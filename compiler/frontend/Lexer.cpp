@@ -62,6 +62,9 @@ Token Lexer::next() {
     return number();
   if (isNameCharacter(rest_[0]))
     return name();
+  if (const size_t end = rest_.find_first_of("\"\n", 1);
+      followsPrecision_ && rest_[0] == '"' && end != std::string_view::npos && rest_[end] == '"')
+    return take(Token::Kind::Quoted, end + 1);
   if (rest_.starts_with("&&") || rest_.starts_with("||"))
     reject({source_, rest_.substr(0, 2)},
            fmt::format("'{}' is not an operator", rest_.substr(0, 2)),
@@ -88,6 +91,7 @@ Token Lexer::take(Token::Kind kind, size_t length) {
   const Token token{kind, {source_, rest_.substr(0, length)}};
   rest_.remove_prefix(length);
   lastEnd_ = source_->text.size() - rest_.size();
+  followsPrecision_ = token.place.text == "precision";
   return token;
 }
 
@@ -123,7 +127,9 @@ Token Lexer::number() {
     reject(token.place, "this number does not fit in 64 bits",
            "write a large integer as a real, such as 1e30, and infinity as inf");
   if (error != std::errc() || end != last)
-    reject(token.place, "this is not a number", "numbers look like 12, 0xff, 0.5 and 1e-6");
+    reject(token.place, "this is not a number",
+           token.place.text == "8bit" ? "write precision \"8bit\""
+                                      : "numbers look like 12, 0xff, 0.5 and 1e-6");
   return token;
 }
 

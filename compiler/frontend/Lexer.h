@@ -12,7 +12,7 @@ inline bool isNameCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
 
 struct Token {
   /// A reserved word is a Symbol.
-  enum class Kind : uint8_t { End, Name, Integer, Real, Symbol };
+  enum class Kind : uint8_t { End, Name, Integer, Real, Symbol, Quoted };
   Kind kind = Kind::End;
   Place place;
   int64_t integer = 0;
@@ -38,6 +38,8 @@ private:
   std::string_view rest_;
   /// The end of the last token, where a missing one is reported.
   size_t lastEnd_ = 0;
+  /// Only there does the language have quotes.
+  bool followsPrecision_ = false;
 };
 
 } // namespace treadle::frontend

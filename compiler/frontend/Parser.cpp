@@ -281,6 +281,14 @@ private:
       expect("=", "write one such as: result top = key_max(dot(q, k))");
       return {Statement::Kind::Clause, place, {}, expression(), result};
     }
+    if (within == Declaration::Kind::Attention && place.text == "precision") {
+      if (token_.kind != Token::Kind::Quoted)
+        expected("a word in quotes", R"(write precision "8bit" or precision "exact")");
+      return {Statement::Kind::Clause,
+              place,
+              {},
+              &program_.expressions.emplace_back(Expr{.place = advance().place})};
+    }
     if (within != Declaration::Kind::Transform) {
       if (at("=") || at(":"))
         expected("an expression", "a clause is its word and a value; name a value with 'let'");

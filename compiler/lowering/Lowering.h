@@ -60,7 +60,8 @@ Val lowerScalarOp(Emitter &e, mlir::Operation &op, llvm::ArrayRef<Val> operands)
 
 /// Each lowers the ops of its kind, and returns false for any other.
 bool lowerRegisterOp(Lowering &l, mlir::Operation &op);
-bool lowerProductOp(Lowering &l, mlir::Operation &op);
+bool lowerWarpProduct(Lowering &l, mlir::Operation &op);
+bool lowerWarpgroupProduct(Lowering &l, mlir::Operation &op);
 bool lowerSharedOp(Lowering &l, mlir::Operation &op);
 bool lowerGlobalOp(Lowering &l, mlir::Operation &op);
 bool lowerSyncOp(Lowering &l, mlir::Operation &op);

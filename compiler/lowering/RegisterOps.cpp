@@ -163,6 +163,29 @@ void lower(Lowering &l, ZipOp op) {
   l.bind(op, result);
 }
 
+void lower(Lowering &l, ColumnsOp op) {
+  ThreadTile input = l.tile(op.getInput());
+  const RegsType type = op.getType();
+  const int firstPiece = static_cast<int>(op.getFirst()) / type.columnStep();
+  Registers result;
+  for (int row = 0; row < type.rowsPerThread(); ++row)
+    for (int piece = 0; piece < type.piecesPerRow(); ++piece)
+      llvm::append_range(result, input.piece(row, firstPiece + piece));
+  l.bind(op, result);
+}
+
+void lower(Lowering &l, JoinOp op) {
+  Registers result;
+  for (int row = 0; row < op.getType().rowsPerThread(); ++row)
+    for (const Value value : op.getInputs()) {
+      ThreadTile input = l.tile(value);
+      llvm::append_range(result, ArrayRef(&input.at(row, 0), ThreadTile::perRow(input.type)));
+    }
+  l.bind(op, result);
+}
+
+void lower(Lowering &l, RegroupOp op) { l.bind(op, l.registers(op.getInput())); }
+
 void lower(Lowering &l, AnyOp op) {
   Val any = l.boolean(false);
   for (const Val &element : l.registers(op.getInput()))
@@ -241,8 +264,8 @@ void lower(Lowering &l, ConvertOp op) {
 
 bool lowerRegisterOp(Lowering &l, Operation &op) {
   return dispatch<SplatOp, SpreadOp, ElementOp, IotaOp, MapOp, ReduceOp, SumRowsOp, SumDiagonalsOp,
-                  UnzipOp, ZipOp, AnyOp, HoldsFiniteOp, UnpackBitsOp, ConvertOp>(
-      op, [&](auto typed) { lower(l, typed); });
+                  UnzipOp, ZipOp, ColumnsOp, JoinOp, RegroupOp, AnyOp, HoldsFiniteOp, UnpackBitsOp,
+                  ConvertOp>(op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -1,4 +1,5 @@
 #include "compiler/lowering/Access.h"
+#include "compiler/lowering/TransposeBytes.h"
 
 using namespace mlir;
 using namespace treadle::tile;
@@ -42,6 +43,8 @@ void lower(Lowering &l, StoreOp op) {
   });
 }
 
+void lower(Lowering &l, TransposeBytesOp op) { transposeBytes(l, op); }
+
 /// Calls `access` for each of a thread's elements, in the order of an accumulator's registers.
 void forEachInWindows(Lowering &l, Value line, Value starts, ThreadTile &tile,
                       function_ref<void(Val address, Val &element)> access) {
@@ -74,8 +77,8 @@ void lower(Lowering &l, StoreWindowsOp op) {
 } // namespace
 
 bool lowerSharedOp(Lowering &l, Operation &op) {
-  return dispatch<AllocOp, ViewOp, LoadOp, StoreOp, LoadWindowsOp, StoreWindowsOp>(
-      op, [&](auto typed) { lower(l, typed); });
+  return dispatch<AllocOp, ViewOp, LoadOp, StoreOp, TransposeBytesOp, LoadWindowsOp,
+                  StoreWindowsOp>(op, [&](auto typed) { lower(l, typed); });
 }
 
 } // namespace treadle::lowering

@@ -102,8 +102,9 @@ private:
 
   void lowerOp(Operation &op) {
     l_.setOrigin(op.getLoc());
-    if (isa<tile::ParamOp>(op) || lowerRegisterOp(l_, op) || lowerProductOp(l_, op) ||
-        lowerSharedOp(l_, op) || lowerGlobalOp(l_, op) || lowerSyncOp(l_, op))
+    if (isa<tile::ParamOp>(op) || lowerRegisterOp(l_, op) || lowerWarpProduct(l_, op) ||
+        lowerWarpgroupProduct(l_, op) || lowerSharedOp(l_, op) || lowerGlobalOp(l_, op) ||
+        lowerSyncOp(l_, op))
       return;
     if (isa<scf::IfOp, scf::WhileOp, scf::YieldOp, scf::ConditionOp>(op)) {
       lowerControlFlow(op);

@@ -175,6 +175,8 @@ Source attentionSource(const AttentionSpec &spec) {
   factors += applyScale(kernel, '/', "out_scale", spec.outScale, spec.q.heads, "q.head");
   if (!factors.empty())
     kernel.body.push_back("output out" + factors);
+  if (spec.precision == Precision::EightBit)
+    kernel.body.emplace_back(R"(precision "8bit")");
   return kernel.source();
 }
 

@@ -38,6 +38,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
 
     With `queryRest`, that many of Q's last channels are an argument of their own, `q_rest`.
 
+    With `eightBit`, a kernel may round Q, K, V and the weights to 8 bits before it multiplies them.
+
     With `valuesInKeys`, V is the first channels of K and is not an argument. `parameters` lists
     the scalars and tables. Without it, their uses are not checked.
 
@@ -56,7 +58,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
                        OptionalAttr<Attn_Parameters>:$parameters,
                        OptionalAttr<StrArrayAttr>:$gradients, UnitAttr:$withoutSoftmax,
                        OptionalAttr<StrArrayAttr>:$reductions,
-                       OptionalAttr<StrArrayAttr>:$resultNames, OptionalAttr<I32Attr>:$queryRest);
+                       OptionalAttr<StrArrayAttr>:$resultNames, OptionalAttr<I32Attr>:$queryRest,
+                       UnitAttr:$eightBit);
   let regions = (region MaxSizedRegion<1>:$query, MaxSizedRegion<1>:$key,
                         MaxSizedRegion<1>:$value, MaxSizedRegion<1>:$keys,
                         MaxSizedRegion<1>:$keep, SizedRegion<1>:$score,

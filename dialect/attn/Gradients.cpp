@@ -23,6 +23,9 @@ Violation tooNarrow(const std::string &name) {
 Verdict checkAttention(AttentionOp op) {
   if (op.getQueryRest())
     return Violation{"q", "there is no gradient through 'q_rest'", "pass Q as one tensor"};
+  if (op.getEightBit())
+    return Violation{"", "there is no gradient with precision \"8bit\"",
+                     "train with the exact precision"};
   if (op.listsKeys())
     return Violation{"k", "there is no gradient through lists of keys",
                      "to train, choose the keys with a mask in 'keep'"};

@@ -32,6 +32,15 @@ def Tile_StoreOp : Tile_CheckedOp<"store"> {
   let arguments = (ins Tile_Regs:$value, Tile_Shared:$target, Optional<Tile_Regs>:$valid);
 }
 
+def Tile_TransposeBytesOp : Tile_CheckedOp<"transpose_bytes"> {
+  let summary = "A warp copies its part of a shared 8-bit tile to the transpose of it";
+  let description = [{
+    The target's columns are in the order that `tile.regroup` gives. The source's rows are dealt out
+    32 at a time, to a number of `parts` that is 1, 2 or 4.
+  }];
+  let arguments = (ins Tile_Shared:$source, Tile_Shared:$target, I32:$part, I32Attr:$parts);
+}
+
 def Tile_LoadWindowsOp : Tile_CheckedOp<"load_windows"> {
   let summary = "Reads each row from a place of its own in shared memory";
   let description = [{

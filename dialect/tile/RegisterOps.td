@@ -80,6 +80,28 @@ def Tile_ZipOp : Tile_CheckedOp<"zip", [Pure]> {
   let results = (outs Tile_Regs:$result);
 }
 
+def Tile_ColumnsOp : Tile_CheckedOp<"columns", [Pure]> {
+  let summary = "Some columns of a tile, from `first` on. No element leaves its thread";
+  let arguments = (ins Tile_Regs:$input, I32Attr:$first);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_JoinOp : Tile_CheckedOp<"join", [Pure]> {
+  let summary = "Tiles of one layout, side by side";
+  let arguments = (ins Variadic<Tile_Regs>:$inputs);
+  let results = (outs Tile_Regs:$result);
+}
+
+def Tile_RegroupOp : Tile_CheckedOp<"regroup", [Pure]> {
+  let summary = "A fragment with a run of 4, as 8-bit products need. No element leaves its thread";
+  let description = [{
+    So each 16 columns change their order, to 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15. A product is
+    the same if its other operand has that order too, which `tile.transpose_bytes` gives it.
+  }];
+  let arguments = (ins Tile_Regs:$input);
+  let results = (outs Tile_Regs:$result);
+}
+
 def Tile_AnyOp : Tile_CheckedOp<"any"> {
   let summary = "Whether any element of a warp's boolean tile is true";
   let arguments = (ins Tile_Regs:$input);
@@ -146,6 +168,10 @@ def Tile_MmaAsyncOp : Tile_ProductOp<"mma_async"> {
   let summary = "Starts a warpgroup's matrix product, `a * b + addend`";
   let description = [{
     A shared `a` has the warpgroup's 64 rows. Tiles in registers have each warp's 16.
+
+    Both operands may have 8 bits. They then need `transposeB`, a shared axis that is a multiple of
+    32, and a run of 4 in registers. Two of i8 give i32, exactly. e4m3 and e5m2 mix, and give f32;
+    but their sums keep only 13 bits below the largest term, so they must be short.
   }];
   let results = (outs Tile_Pending:$result);
 }

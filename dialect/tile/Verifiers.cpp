@@ -96,6 +96,28 @@ LogicalResult verifyProduct(Op op, RegsType result, int warps) {
                  "needs its registers in the fragment layout");
 }
 
+LogicalResult verifyProductOfBytes(MmaAsyncOp op) {
+  const SharedType b = op.getB().getType();
+  const RegsType result = op.getType().getTile();
+  const auto aRegs = dyn_cast<RegsType>(op.getA().getType());
+  const auto aShared = dyn_cast<SharedType>(op.getA().getType());
+  const Type element = aRegs ? aRegs.getElement() : aShared.getElement();
+  const bool isInteger = b.getElement().isInteger();
+  if (element.getIntOrFloatBitWidth() != 8 || element.isInteger() != isInteger ||
+      !(isInteger ? result.getElement().isInteger(32) : result.getElement().isF32()))
+    return op.emitOpError("multiplies i8 into i32, or 8-bit floats into f32");
+  const int depth = b.getColumns();
+  const bool aFits = aRegs ? aRegs.isFragment() && aRegs.getRun() == 4 && aRegs.getRows() == 16 &&
+                                 aRegs.getColumns() == depth
+                           : aShared.getRows() == 64 && aShared.getColumns() == depth;
+  return require(op,
+                 op.getTransposeB() && !op.getTransposeA() && depth % 32 == 0 && aFits &&
+                     result.isFragment() && result.getRun() == 2 && result.getRows() == 16 &&
+                     result.getColumns() == b.getRows() && b.getRows() % 16 == 0 &&
+                     (!op.getAddend() || op.getAddend().getType() == result),
+                 "needs 8-bit operands whose columns are the shared axis, a multiple of 32");
+}
+
 } // namespace
 
 LogicalResult KernelOp::verify() {
@@ -183,6 +205,36 @@ LogicalResult ZipOp::verify() {
   return verifyZip(*this, getType(), getEven().getType(), getOdd().getType());
 }
 
+LogicalResult ColumnsOp::verify() {
+  const RegsType input = getInput().getType(), result = getType();
+  const auto first = static_cast<int>(getFirst());
+  return require(*this,
+                 result == input.withColumns(result.getColumns(), input.getRun()) &&
+                     first % input.columnStep() == 0 &&
+                     first + result.getColumns() <= input.getColumns(),
+                 "takes whole steps of its input's layout");
+}
+
+LogicalResult JoinOp::verify() {
+  int columns = 0;
+  for (const Type type : getInputs().getTypes()) {
+    const int own = mlir::cast<RegsType>(type).getColumns();
+    if (own == 1 || type != getType().withColumns(own, getType().getRun()))
+      return emitOpError("needs tiles of its result's rows and layout");
+    columns += own;
+  }
+  return require(*this, columns == getType().getColumns(), "needs as many columns as its result");
+}
+
+LogicalResult RegroupOp::verify() {
+  const RegsType input = getInput().getType();
+  return require(*this,
+                 input.isFragment() && input.getRun() == 2 && !isPacked(input.getElement()) &&
+                     getType().getRun() == 4 &&
+                     getType().withColumns(getType().getColumns(), 2) == input,
+                 "takes a fragment that is not packed from a run of 2 to one of 4");
+}
+
 LogicalResult AnyOp::verify() {
   const RegsType input = getInput().getType();
   return require(*this, input.getElement().isInteger(1) && input.getThreads() == warpSize,
@@ -242,6 +294,8 @@ LogicalResult MmaAsyncOp::verify() {
   if (!getResult().hasOneUse() || !isa<MmaWaitOp>(*getResult().user_begin()) ||
       getResult().user_begin()->getBlock() != (*this)->getBlock())
     return emitOpError("must be used once, by a tile.mma_wait in the same block");
+  if (bytesOf(getB().getType().getElement()) == 1)
+    return verifyProductOfBytes(*this);
   return verifyProduct(*this, getType().getTile(), warpgroupSize / warpSize);
 }
 
@@ -274,6 +328,18 @@ LogicalResult StoreOp::verify() {
       getValid().getType() != type.withColumns(1, 1).withElement(IntegerType::get(getContext(), 1)))
     return emitOpError("needs one i1 for each row");
   return verifyTransfer(*this, type, getTarget().getType());
+}
+
+LogicalResult TransposeBytesOp::verify() {
+  const SharedType source = getSource().getType(), target = getTarget().getType();
+  const auto parts = static_cast<int>(getParts());
+  return require(*this,
+                 source.getElement().getIntOrFloatBitWidth() == 8 &&
+                     target.getElement() == source.getElement() &&
+                     target.getRows() == source.getColumns() && target.getRows() % 16 == 0 &&
+                     target.getColumns() == source.getRows() && llvm::isPowerOf2_32(parts) &&
+                     parts <= 4 && source.getRows() % (32 * parts) == 0,
+                 "transposes 8-bit tiles, 32 rows by 16 columns at a time for each part");
 }
 
 LogicalResult LoadWindowsOp::verify() {

@@ -72,6 +72,12 @@ enum class Positions : uint8_t {
   PerRequestAndToken, ///< [batch, seq]. For paged keys, `seq` counts within a request.
 };
 
+/// What the tensor cores multiply.
+enum class Precision : uint8_t {
+  Exact,
+  EightBit, ///< Q, K, V and the weights may be rounded to 8 bits, where that is faster.
+};
+
 /// A score is scaled, soft-capped, biased and masked, in that order. The kernel takes `q`, `k`,
 /// `v`, `out` and the other arguments of every attention spec, and `scale`, which is
 /// 1 / sqrt(q.dim) when left out.
@@ -99,6 +105,7 @@ struct AttentionSpec {
   /// These add `q_positions` and `kv_positions`, which `causal`, `window` and ALiBi go by.
   Positions qPositions = Positions::None;
   Positions kvPositions = Positions::None;
+  Precision precision = Precision::Exact;
 
   auto operator<=>(const AttentionSpec &) const = default;
 };

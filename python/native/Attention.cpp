@@ -18,7 +18,7 @@ constexpr auto names = std::to_array<std::string_view>({
   "q_scale", "k_scale", "v_scale", "out", "lse", "out_scale",
   "window", "scale", "softcap", "max_q_len", "batch_invariant",
   "causal", "out_dtype", "return_lse", "schedule", "stream", "workspace", "backend", "target",
-  "check_values", "deterministic"});
+  "check_values", "deterministic", "precision"});
 // clang-format on
 
 /// A place in `names`.
@@ -105,6 +105,8 @@ public:
     describePositions();
     describeScores();
     describeOutput();
+    if (!object("precision"_slot).is_none())
+      spec.precision = precisionNamed(textOf(names["precision"_slot], object("precision"_slot)));
   }
 
   nb::handle object(Slot slot) const { return objects_[slot]; }
@@ -321,6 +323,12 @@ public:
 };
 
 } // namespace
+
+Precision precisionNamed(std::string_view name) {
+  if (name != "exact" && name != "8bit")
+    refuse("'precision' must be 'exact' or '8bit', not '{}'", name);
+  return name == "8bit" ? Precision::EightBit : Precision::Exact;
+}
 
 struct Attention::Entry {
   Key key;

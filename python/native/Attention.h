@@ -8,6 +8,8 @@
 
 namespace treadle::python {
 
+Precision precisionNamed(std::string_view name);
+
 /// Use it only with the GIL held.
 class Attention {
 public:

@@ -1,5 +1,6 @@
 // The op specs that Python fills in. The scalings' fields have the names of Hugging Face's keys.
 #include "compiler/ops/Variants.h"
+#include "python/native/Attention.h"
 #include "python/native/Bindings.h"
 #include "python/native/View.h"
 #include "treadle/ops.h"
@@ -122,7 +123,7 @@ HeadsSpec headsSpec(std::string_view dtype, int heads, int dim, std::string_view
 Source attentionSource(const HeadsSpec &q, const HeadsSpec &k, const HeadsSpec &v,
                        bool valuesInKeys, bool causal, bool window, bool softcap, Name alibi,
                        Name sinks, Name outDType, Name outScale, Name indices, Name qPositions,
-                       Name kvPositions) {
+                       Name kvPositions, std::string_view precision) {
   constexpr auto alibis = std::to_array<std::string_view>({"none", "heads", "requests"});
   constexpr auto lists = std::to_array<std::string_view>({"none", "tokens", "requests"});
   return sourceOf(AttentionSpec{.q = q,
@@ -139,7 +140,8 @@ Source attentionSource(const HeadsSpec &q, const HeadsSpec &k, const HeadsSpec &
                                 .indices =
                                     oneOf<SlotLists>("'indices'", indices.value_or("none"), lists),
                                 .qPositions = positionsNamed(qPositions),
-                                .kvPositions = positionsNamed(kvPositions)})
+                                .kvPositions = positionsNamed(kvPositions),
+                                .precision = precisionNamed(precision)})
       .value();
 }
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from sys import modules
-from typing import Any, ParamSpec
+from typing import Any, Literal, ParamSpec
 
 from treadle._arrays import Array
 from treadle._dtypes import dtype_name
@@ -77,6 +77,7 @@ def attention(
     schedule: str | None = None,
     check_values: bool = False,
     deterministic: bool = False,
+    precision: Literal["exact", "8bit"] = "exact",
 ) -> Any:
     """Attention of `q` over `k` and `v`. Gives the output, or `(output, lse)` with `return_lse`.
 
@@ -87,5 +88,6 @@ def attention(
 
     A score is scaled, soft-capped, biased and masked, in that order. `causal` is aligned
     bottom-right, and `window=W` keeps keys less than W positions from the query. A row that sees
-    no key gives 0. An 8-bit tensor means `stored * scale`. docs/python.md has every argument.
+    no key gives 0. An 8-bit tensor means `stored * scale`. `precision="8bit"` lets the tensor
+    cores multiply in 8 bits. docs/python.md has every argument.
     """

@@ -52,6 +52,7 @@ class AttentionSpec:
     k_scale: ScaleKind = None
     v_scale: ScaleKind = None
     out_scale: ScaleKind = None
+    precision: Literal["exact", "8bit"] = "exact"
 
     def compile(self, *, backend: str | None = None, target: str | None = None) -> Kernel:
         """The kernel that such calls of `attention` run, so preparing it prepares them."""
@@ -76,6 +77,7 @@ class AttentionSpec:
             *map(bool, (self.values_in_keys, self.causal, self.window, self.softcap)),
             *(kind("alibi_slopes"), dtype("sinks"), dtype("out_dtype"), kind("out_scale")),
             *(kind("indices"), kind("q_positions"), kind("kv_positions")),
+            kind("precision") or "exact",
         )
         return Kernel(Recipe.of(source), backend, target)
 

@@ -291,7 +291,7 @@ def _bind_attention(
     for name, value in given.items():
         if name in (*traced, *_OPTIONS, "return_lse", "schedule", "deterministic"):
             continue
-        if name in (*_TABLES, "max_q_len", "causal", "batch_invariant", "out_dtype"):
+        if name in (*_TABLES, "max_q_len", "causal", "batch_invariant", "out_dtype", "precision"):
             described[name] = value
         elif _is_array(value) or _is_foreign(value):
             arrays[name] = _as_operand(name, value)

@@ -20,7 +20,8 @@ KernelBuilder::KernelBuilder(Plan &plan, StringRef name, int threads, int blocks
                              const Formula &blocks)
     : tile::Builder(plan.module().getContext()), plan_(plan), blocks_(blocks) {
   ir().setInsertionPointToEnd(plan.module().getBody());
-  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, blocks.text(), "0", "0", "0", 1);
+  kernel_ = create<KernelOp>(name, threads, blocksPerSm, 0, plan.started(blocks).text(), "0", "0",
+                             "0", 1);
   ir().createBlock(&kernel_.getBodyRegion());
 }
 
@@ -151,6 +152,24 @@ Val KernelBuilder::zip(Val even, Val odd) {
                             even.value(), odd.value()));
 }
 
+Val KernelBuilder::columns(Val input, int first, int count) {
+  const RegsType type = input.regs();
+  return wrap(create<ColumnsOp>(type.withColumns(count, type.getRun()), input.value(), first));
+}
+
+Val KernelBuilder::join(ArrayRef<Val> inputs) {
+  int columns = 0;
+  for (const Val &input : inputs)
+    columns += input.regs().getColumns();
+  const RegsType first = inputs.front().regs();
+  return wrap(create<JoinOp>(first.withColumns(columns, first.getRun()), operands(inputs)));
+}
+
+Val KernelBuilder::regroup(Val input) {
+  const RegsType type = input.regs();
+  return wrap(create<RegroupOp>(type.withColumns(type.getColumns(), 4), input.value()));
+}
+
 Val KernelBuilder::any(Val input) {
   return input.isTile() ? wrap(create<AnyOp>(boolType(), input.value())) : input;
 }
@@ -195,7 +214,8 @@ Val KernelBuilder::mmaOfTransposed(Val a, Val b, Here here) {
 }
 
 Val KernelBuilder::mmaAsyncTransposed(Val a, Val b, Here here) {
-  const auto type = ir().getType<PendingType>(regs(f32Type(), 16, rowsOf(b), fragment));
+  const Type sum = b.shared().getElement().isInteger() ? i32Type() : f32Type();
+  const auto type = ir().getType<PendingType>(regs(sum, 16, rowsOf(b), fragment));
   return wrap(createAt<MmaAsyncOp>(here, type, a.value(), b.value(), Value(), true));
 }
 
@@ -254,6 +274,10 @@ Val KernelBuilder::load(Val source, Layout layout, Here here) {
 
 void KernelBuilder::store(Val value, Val target, Val valid, Here here) {
   createAt<StoreOp>(here, value.value(), target.value(), valid.value());
+}
+
+void KernelBuilder::transposeBytes(Val source, Val target, Val part, int parts, Here here) {
+  createAt<TransposeBytesOp>(here, source.value(), target.value(), operand(part), parts);
 }
 
 Val KernelBuilder::loadWindows(Val source, Val starts, int columns, Layout layout, Here here) {

@@ -98,6 +98,9 @@ public:
   Val sumDiagonals(Val input);
   std::array<Val, 2> unzip(Val input);
   Val zip(Val even, Val odd);
+  Val columns(Val input, int first, int count);
+  Val join(llvm::ArrayRef<Val> inputs);
+  Val regroup(Val input);
   /// Of a tile, or of a scalar that is the same in the whole warp.
   Val any(Val input);
   Val holdsFinite(Val input);
@@ -126,6 +129,7 @@ public:
   Val viewColumns(Val source, Val first, int columns);
   Val load(Val source, Layout layout, Here here = Here::current());
   void store(Val value, Val target, Val valid = {}, Here here = Here::current());
+  void transposeBytes(Val source, Val target, Val part, int parts, Here here = Here::current());
   Val loadWindows(Val source, Val starts, int columns, Layout layout, Here here = Here::current());
   void storeWindows(Val value, Val target, Val starts, Here here = Here::current());
 

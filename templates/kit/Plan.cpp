@@ -2,6 +2,8 @@
 
 #include "dialect/tile/Tile.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 namespace treadle::templates {
 
 Formula Plan::Arena::reserve(const std::string &name, const Formula &size) {
@@ -27,6 +29,11 @@ TensorArgument Plan::tensor(const std::string &name, int itemBytes,
     bytes = bytes * size;
   }
   return {workspace(name, bytes * isNeeded), shape, strides};
+}
+
+void Plan::when(const Formula &condition, llvm::function_ref<void()> addLaunches) {
+  const llvm::SaveAndRestore outer(condition_, {condition_ ? *condition_ && condition : condition});
+  addLaunches();
 }
 
 void Plan::finish() {

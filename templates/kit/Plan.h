@@ -30,6 +30,12 @@ public:
   Formula counters(const std::string &name, const Formula &bytes) {
     return counters_.reserve(name, bytes);
   }
+  /// The launches that `addLaunches` adds are left out of calls in which `condition` is 0.
+  void when(const Formula &condition, llvm::function_ref<void()> addLaunches);
+  /// How many of its `blocks` a launch that is added now starts.
+  Formula started(const Formula &blocks) const {
+    return condition_ ? select(*condition_, blocks, 0) : blocks;
+  }
   /// Records the sizes in the last launch.
   void finish();
 
@@ -45,6 +51,7 @@ private:
   mlir::ModuleOp module_;
   Arena workspace_{Formula::scalar("$workspace")};
   Formula spareBytes_ = 0;
+  std::optional<Formula> condition_;
   Arena counters_{Formula::scalar("$counters")};
 };
 
