@@ -63,6 +63,15 @@ int Decoder::requireOneOf(Names names) {
   return index;
 }
 
+int Decoder::requireFirstOf(Names names) {
+  const auto first = std::ranges::find_first_of(modifiers_, names);
+  if (first == modifiers_.end())
+    return requireOneOf(names);
+  const auto index = static_cast<int>(std::ranges::find(names, *first) - names.begin());
+  modifiers_.erase(first);
+  return index;
+}
+
 void Decoder::ignore(Names names) {
   for (const std::string_view name : names)
     take(name);

@@ -28,6 +28,8 @@ public:
   /// The index in `names` of the modifier taken, or -1.
   int takeOneOf(Names names);
   int requireOneOf(Names names);
+  /// The same, but takes whichever of them the mnemonic has first.
+  int requireFirstOf(Names names);
   void ignore(Names names);
   /// Takes the first modifier that starts with `prefix`, and returns the rest of it.
   std::optional<std::string_view> takePrefixed(std::string_view prefix);

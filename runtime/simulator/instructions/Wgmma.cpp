@@ -2,6 +2,7 @@
 // shared memory that it read stay in use until a wgmma.wait_group retires it.
 #include "runtime/simulator/Block.h"
 #include "runtime/simulator/TensorMap.h"
+#include "runtime/simulator/instructions/ByteProduct.h"
 #include "runtime/simulator/instructions/Collective.h"
 #include "runtime/simulator/instructions/FloatLanes.h"
 #include "runtime/simulator/instructions/Product.h"
@@ -23,25 +24,30 @@ Moment momentOf(const Warp &warp, uint32_t operation) {
 /// An operand in shared memory. Its "lines" are A's rows or B's columns.
 class SharedOperand {
 public:
-  SharedOperand(Warp &warp, const Operand &operand, bool transposed, const float *values,
-                const History &history)
-      : warp_(warp), descriptor_(warp.get(operand, 0)), transposed_(transposed), values_(values),
-        history_(history) {
+  SharedOperand(Warp &warp, const Operand &operand, bool transposed, const History &history)
+      : warp_(warp), descriptor_(warp.get(operand, 0)), transposed_(transposed), history_(history) {
     if ((descriptor_ >> 49 & 7) != 0)
       warp.fault(0, "the simulator does not model the base offset of descriptor {:#018x}",
                  descriptor_);
   }
 
-  /// Calls `body(line, k, value)` for eight lines from `first`, counting `line` from there.
+  /// Calls `body(line, k, value)` for eight 16-bit lines from `first`, counting `line` from there.
   template <typename Body>
-  void readLines(int first, Body &&body) const {
+  void readLines(int first, const float *values, Body &&body) const {
     for (int half = 0; half < productDepth; half += pieceElements)
       for (int i = 0; i < pieceElements; ++i) {
         const auto piece =
             read(transposed_ ? lineMajor(first, half + i) : depthMajor(first + i, half));
         for (int j = 0; j < pieceElements; ++j)
-          body(transposed_ ? j : i, half + (transposed_ ? i : j), values_[piece[j]]);
+          body(transposed_ ? j : i, half + (transposed_ ? i : j), values[piece[j]]);
       }
+  }
+
+  /// An 8-bit line lies where a 16-bit line of half the depth would.
+  void readLines(int first, std::span<ByteLine> lines) const {
+    for (size_t i = 0; i < lines.size(); ++i)
+      for (const int half : {0, pieceElements})
+        std::memcpy(&lines[i][2 * half], read(depthMajor(first + i, half)).data(), pieceBytes);
   }
 
 private:
@@ -79,32 +85,25 @@ private:
   Warp &warp_;
   uint64_t descriptor_;
   bool transposed_;
-  const float *values_;
   const History &history_;
 };
 
 class Multiply {
 public:
   explicit Multiply(Decoder &decoder) {
-    const std::string_view shape = decoder.takePrefixed("m64n").value_or("");
-    int columns = 0;
-    std::from_chars(shape.data(), shape.data() + shape.size(), columns);
-    if (!shape.ends_with("k16") || columns <= 0 || columns > maxColumns || columns % 8 != 0)
-      decoder.refuse("it knows only the shapes m64nNk16");
-    decoder.require("f32");
-    const bool isHalf = decoder.requireOneOf({"bf16", "f16"}) == 1;
-    decoder.require(isHalf ? "f16" : "bf16");
-    values_ = valuesOf(isHalf ? DType::F16 : DType::BF16);
-
-    accumulators_ = columns / 2;
+    const bool isInteger = decoder.requireOneOf({"f32", "s32"}) == 1;
+    takeFormats(decoder, isInteger);
+    accumulators_ = takeColumns(decoder, isInteger) / 2;
     leftInRegisters_ = decoder.elementsOf(1) == 4;
-    decoder.expectOperands(
-        {accumulators_, leftInRegisters_ ? 4 : 1, 1, 1, 1, 1, leftInRegisters_ ? 0 : 1, 1});
+    const int signs = isInteger ? 0 : 1;
+    const int transposes = values_ ? 1 : 0;
+    decoder.expectOperands({accumulators_, leftInRegisters_ ? 4 : 1, 1, 1, signs, signs,
+                            leftInRegisters_ ? 0 : transposes, transposes});
     right_ = accumulators_ + decoder.elementsOf(1);
     decoder.expectResults(accumulators_);
-    negates_ = (decoder.immediate(right_ + 2) < 0) != (decoder.immediate(right_ + 3) < 0);
-    leftTransposed_ = !leftInRegisters_ && decoder.immediate(right_ + 4) != 0;
-    rightTransposed_ = decoder.immediate(right_ + (leftInRegisters_ ? 4 : 5)) != 0;
+    negates_ = signs && (decoder.immediate(right_ + 2) < 0) != (decoder.immediate(right_ + 3) < 0);
+    leftTransposed_ = transposes && !leftInRegisters_ && decoder.immediate(right_ + 4) != 0;
+    rightTransposed_ = transposes && decoder.immediate(right_ + (leftInRegisters_ ? 4 : 5)) != 0;
     decoder.instruction().tracksRegisters = true;
   }
 
@@ -119,6 +118,31 @@ public:
 
 private:
   using Group = std::array<Warp *, warpsPerGroup>;
+
+  void takeFormats(Decoder &decoder, bool isInteger) {
+    if (!isInteger && (decoder.has("f16") || decoder.has("bf16"))) {
+      const bool isHalf = decoder.requireOneOf({"bf16", "f16"}) == 1;
+      decoder.require(isHalf ? "f16" : "bf16");
+      values_ = valuesOf(isHalf ? DType::F16 : DType::BF16);
+      return;
+    }
+    using enum ByteFormat;
+    for (ByteFormat *format : {&leftFormat_, &rightFormat_})
+      *format = isInteger ? (decoder.requireFirstOf({"s8", "u8"}) == 0 ? S8 : U8)
+                          : (decoder.requireFirstOf({"e4m3", "e5m2"}) == 0 ? E4M3 : E5M2);
+  }
+
+  int takeColumns(Decoder &decoder, bool isInteger) const {
+    const std::string_view shape = decoder.takePrefixed("m64n").value_or("");
+    int columns = 0;
+    std::from_chars(shape.data(), shape.data() + shape.size(), columns);
+    if (!shape.ends_with(values_ ? "k16" : "k32") || columns <= 0 || columns > maxColumns ||
+        columns % 8 != 0)
+      decoder.refuse("it knows only the shapes m64nNk16 for 16 bits and m64nNk32 for 8");
+    if (isInteger && columns > 32 && columns % 16 != 0)
+      decoder.refuse("for integers, an N above 32 must be a multiple of 16");
+    return columns;
+  }
 
   void arrive(Warp &warp, const Instruction &in) const {
     requireWholeWarp(warp);
@@ -174,11 +198,34 @@ private:
     History common = group[0]->history;
     for (const Warp *member : group)
       common.meet(member->history);
-    const SharedOperand right(*group[0], in[right_], rightTransposed_, values_, common);
+    const SharedOperand right(*group[0], in[right_], rightTransposed_, common);
+    if (values_)
+      multiplyHalves(group, in, right);
+    else
+      multiplyBytes(group, in, right);
+    group[0]->block().charge(*group[0], uint64_t{8} * accumulators_);
+  }
+
+  void multiplyBytes(const Group &group, const Instruction &in, const SharedOperand &right) const {
+    std::array<ByteLine, maxColumns> lines;
+    const auto columns = std::span(lines).first(size_t{2} * accumulators_);
+    right.readLines(0, columns);
+    const ByteProduct product(leftFormat_, rightFormat_, negates_, columns);
+    for (Warp *warp : group) {
+      ByteRows left;
+      if (leftInRegisters_)
+        left = readByteRows(*warp, &in[accumulators_]);
+      else
+        sharedLeft(*warp, in).readLines(firstRow(*warp), left);
+      product.multiplyAdd(*warp, left, warp->predicate(in[right_ + 1]) != 0, &in[0]);
+    }
+  }
+
+  void multiplyHalves(const Group &group, const Instruction &in, const SharedOperand &right) const {
     std::array<RightPanel, maxColumns / panelColumns> panels;
     const int panelCount = accumulators_ / 4;
     for (int panel = 0; panel < panelCount; ++panel)
-      right.readLines(panelColumns * panel,
+      right.readLines(panelColumns * panel, values_,
                       [&](int column, int k, float value) { panels[panel][k][column] = value; });
 
     for (Warp *warp : group) {
@@ -191,19 +238,27 @@ private:
       const bool accumulates = warp->predicate(in[right_ + 1]) != 0;
       multiplyAdd(*warp, left, panels.data(), panelCount, accumulates ? &in[0] : nullptr, &in[0]);
     }
-    group[0]->block().charge(*group[0], uint64_t{8} * accumulators_);
+  }
+
+  static int firstRow(const Warp &warp) { return warp.index() % warpsPerGroup * productRows; }
+
+  SharedOperand sharedLeft(Warp &warp, const Instruction &in) const {
+    return {warp, in[accumulators_], leftTransposed_, warp.history};
   }
 
   LeftTile readSharedLeft(Warp &warp, const Instruction &in) const {
-    const SharedOperand operand(warp, in[accumulators_], leftTransposed_, values_, warp.history);
+    const SharedOperand operand = sharedLeft(warp, in);
     LeftTile left;
     for (const int half : {0, pieceElements})
-      operand.readLines(warp.index() % warpsPerGroup * productRows + half,
+      operand.readLines(firstRow(warp) + half, values_,
                         [&](int row, int k, float value) { left[half + row][k] = value; });
     return left;
   }
 
-  const float *values_;
+  /// Null for the 8-bit forms, which have the two formats instead.
+  const float *values_ = nullptr;
+  ByteFormat leftFormat_{};
+  ByteFormat rightFormat_{};
   int accumulators_;
   /// The index of B's descriptor. Scale-d follows it.
   int right_;

@@ -186,6 +186,15 @@ TEST(Loading, RefusesWhatItCannotExecute) {
       {"bra NOWHERE;", "unknown label NOWHERE"},
       {"call.uni missing, ();", "missing is not defined"},
       {"mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 %r0;", "only with .m16n8k16"},
+      {"wgmma.mma_async.sync.aligned.m64n8k16.f32.e4m3.e4m3 %r0;", "m64nNk32 for 8"},
+      {"wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.s8 %r0;", "only with .e4m3 or .e5m2"},
+      {"wgmma.mma_async.sync.aligned.m64n8k32.f16.e4m3.e4m3 %r0;", "only with .f32 or .s32"},
+      {"wgmma.mma_async.sync.aligned.m64n40k32.s32.s8.s8 %r0;", "a multiple of 16"},
+      {"wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%r0, %r1, %r2, %r3}, %d0, %d1, 1, 1, 1;",
+       "too many operands"},
+      {"wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%r0, %r1, %r2, %r3}, %d0, %d1, 1, 1, "
+       "1, 0, 0;",
+       "too many operands"},
   };
   for (const auto &[line, why] : cases) {
     EXPECT_TRUE(failsWith({line}, {why, "PTX line 15: " + std::string(line)}));
