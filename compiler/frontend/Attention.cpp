@@ -13,6 +13,7 @@ namespace {
 constexpr std::string_view implicitArguments[] = {"q_starts",   "q_lens",    "kv_starts",
                                                   "kv_lens",    "out",       "lse",
                                                   "page_table", "max_q_len", "batch_invariant"};
+constexpr std::string_view partsOfCache[] = {"k_rest", "k_steps", "v_steps"};
 
 class AttentionBuilder {
 public:
@@ -81,6 +82,50 @@ private:
                                 q.getDim() + rest.getDim(), q.getPageSize());
   }
 
+  /// Null unless it is declared. With no storage kind such a name is a table's.
+  const ParameterSyntax *besideKeys(std::string_view name) const {
+    for (const ParameterSyntax &parameter : declaration_.parameters)
+      if (parameter.name.text == name && !parameter.storage.empty())
+        return &parameter;
+    return nullptr;
+  }
+
+  /// It may leave out a page size that k pins.
+  attn::ParameterAttr storedLike(const ParameterSyntax &parameter, attn::HeadsAttr k) {
+    const attn::ParameterAttr tensor = kernel_.tokenTensor(parameter);
+    if (attn::symbolizeStorage(parameter.storage) != k.getStorage() ||
+        (tensor.getPageSize() != 0 && tensor.getPageSize() != k.getPageSize()))
+      reject(parameter.name, fmt::format("k and '{}' are stored differently", parameter.name.text),
+             "give both the same storage kind and page size");
+    return tensor;
+  }
+
+  /// With the channels of `k_rest`.
+  attn::HeadsAttr keys(attn::HeadsAttr q) {
+    const attn::HeadsAttr k = heads(required("k"));
+    const ParameterSyntax *declared = besideKeys("k_rest");
+    if (declared == nullptr)
+      return k;
+    storedLike(*declared, k);
+    const attn::HeadsAttr rest = heads(*declared);
+    if (rest.getElement() != q.getElement() || rest.getCount() != k.getCount() || rest.getDim() < 1)
+      reject(declared->name, "'k_rest' must have the dtype of q, the heads of k, and some channels",
+             "it holds the last channels of each key");
+    return attn::HeadsAttr::get(graph_.context(), k.getStorage(), k.getElement(), k.getCount(),
+                                k.getDim() + rest.getDim(), k.getPageSize());
+  }
+
+  mlir::DenseI32ArrayAttr axesOfSteps(std::string_view name, attn::HeadsAttr k) {
+    const ParameterSyntax *declared = besideKeys(name);
+    if (declared == nullptr)
+      return {};
+    const attn::ParameterAttr steps = storedLike(*declared, k);
+    if (!steps.getElement().isF32())
+      reject(declared->element->place, fmt::format("'{}' must hold f32", name),
+             "a stored element means itself times its step");
+    return graph_.types().getDenseI32ArrayAttr(llvm::to_vector_of<int32_t>(steps.getShape()));
+  }
+
   attn::HeadsAttr sliceOfKeys(const ParameterSyntax &v, attn::HeadsAttr k) {
     if (v.element->place.text != "k" || !v.storage.empty() || v.fallback != nullptr)
       reject(v.name, "v can only be a plain slice of k", "write v: k[:512]");
@@ -110,14 +155,21 @@ private:
         queryRest_ = &parameter;
         continue;
       }
+      if (llvm::is_contained(partsOfCache, name) && !parameter.storage.empty()) {
+        if (&parameter != besideKeys(name))
+          reject(parameter.name, fmt::format("'{}' is declared twice", name), "remove one");
+        continue;
+      }
       if (llvm::is_contained(implicitArguments, name))
         reject(parameter.name,
                fmt::format("'{}' is an argument that attention declares itself", name),
                "remove it, or choose another name");
       if (!parameter.storage.empty())
-        reject(
-            parameter.name, fmt::format("'{}' cannot be {}", name, parameter.storage),
-            "only q, k, v and q_rest have a storage kind; write _ for a table's axis of any size");
+        reject(parameter.name, fmt::format("'{}' cannot be {}", name, parameter.storage),
+               "only q, k, v, q_rest, k_rest, k_steps and v_steps have a storage kind; write _ for "
+               "a table's axis of any size");
+      if (besideKeys(name) != nullptr)
+        reject(parameter.name, fmt::format("'{}' is declared twice", name), "remove one");
       if (const attn::ParameterAttr attribute = kernel_.declare(parameter))
         declared.push_back(attribute);
     }
@@ -127,7 +179,7 @@ private:
   void createOp(mlir::OpBuilder &builder) {
     const mlir::ArrayAttr parameters = declareParameters();
     const attn::HeadsAttr q = queries();
-    const attn::HeadsAttr k = heads(required("k"));
+    const attn::HeadsAttr k = keys(q);
     const bool valuesInKeys = required("v").sliceEnd != nullptr;
     const attn::HeadsAttr v = valuesInKeys ? sliceOfKeys(required("v"), k) : heads(required("v"));
     kernel_.enforce(attn::checkHeads(q, k, v, valuesInKeys));
@@ -135,9 +187,13 @@ private:
     op_ = attn::AttentionOp::create(
         builder, builder.getUnknownLoc(), llvm::StringRef(declaration_.name.text), q, k, v,
         outType(), valuesInKeys, parameters, mlir::ArrayAttr(), false, mlir::ArrayAttr(),
-        mlir::ArrayAttr(), mlir::IntegerAttr(), false);
+        mlir::ArrayAttr(), mlir::IntegerAttr(), false, mlir::IntegerAttr(),
+        axesOfSteps("k_steps", k), axesOfSteps("v_steps", k));
     if (queryRest_ != nullptr)
       op_.setQueryRest(heads(*queryRest_).getDim());
+    if (const ParameterSyntax *rest = besideKeys("k_rest"))
+      op_.setKeyRest(heads(*rest).getDim());
+    kernel_.enforce(attn::checkCache(op_));
   }
 
   void addClause(const Statement &clause, WeightsBuilder &weights) {

@@ -67,16 +67,28 @@ private:
 
   void addHeads() {
     add("q", q_, std::vector<Formula>(raggedQ_ ? 1 : 2), op_.storedQueryDim());
+    std::vector<Formula> keys{""};
     if (k_.getStorage() == Storage::Dense)
-      add("k", k_, {batch_, ""});
-    else if (k_.getStorage() == Storage::Ragged)
-      add("k", k_, {""});
-    else
-      add("k", k_, {"", k_.getPageSize() != 0 ? std::to_string(k_.getPageSize()) : ""});
+      keys = {batch_, ""};
+    else if (k_.hasPages())
+      keys = {"", k_.getPageSize() != 0 ? std::to_string(k_.getPageSize()) : ""};
+    add("k", k_, keys, op_.storedKeyDim());
     if (!op_.getValuesInKeys())
       add("v", op_.getV(), leadingAxesOf("k", k_));
     if (const auto rest = op_.getQueryRest())
       add("q_rest", q_, leadingAxesOf("q", q_), *rest);
+    if (const auto rest = op_.getKeyRest())
+      interface_.parameters.push_back(tensorParameter(
+          "k_rest", q_.getElement(), leadingAxesOf("k", k_), {k_.getCount(), *rest}));
+    addSteps("k_steps", op_.getKeyStepsAttr());
+    addSteps("v_steps", op_.getValueStepsAttr());
+  }
+
+  void addSteps(std::string name, mlir::DenseI32ArrayAttr axes) {
+    if (axes)
+      interface_.parameters.push_back(
+          tensorParameter(std::move(name), mlir::Float32Type::get(op_.getContext()),
+                          leadingAxesOf("k", k_), llvm::to_vector_of<int64_t>(axes.asArrayRef())));
   }
 
   void addValueRange(const std::string &tensor, std::string_view what, const Formula &most,
@@ -214,6 +226,8 @@ private:
     interface_.traits.push_back(
         {trait::shapeClass, shapeClassOf(op_), {0, 1, 2}, {"long", "short", "decode"}});
     std::vector<std::string> heads{"q", "k", "v", "out"};
+    if (op_.getKeyRest())
+      heads.emplace_back("k_rest");
     if (op_.getQueryRest())
       heads.emplace_back("q_rest");
     interface_.traits.push_back(alignment(interface_, heads));

@@ -22,6 +22,7 @@ std::map<std::string_view, Value> predefinedValues(mlir::MLIRContext *context) {
       {"inf", Scalar::ofReal(std::numeric_limits<double>::infinity())},
       {"pi", Scalar::ofReal(std::numbers::pi)},
       {"tau", Scalar::ofReal(2 * std::numbers::pi)},
+      {"i4", mlir::Type(mlir::IntegerType::get(context, 4))},
       {"index", mlir::Type(mlir::IndexType::get(context))}};
   for (int i = 0; i <= static_cast<int>(DType::E5M2); ++i) {
     const auto dtype = static_cast<DType>(i);

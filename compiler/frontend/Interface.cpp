@@ -15,7 +15,7 @@ constexpr int vectorBytes = 16;
 std::vector<DType> accepted(mlir::Type element) {
   if (element.isIndex())
     return {DType::I32, DType::I64};
-  return {attn::dtypeOf(element).value_or(DType::F32)};
+  return {attn::isNibble(element) ? DType::U8 : attn::dtypeOf(element).value_or(DType::F32)};
 }
 
 Argument fallbackOf(attn::ParameterAttr scalar) {
@@ -39,6 +39,8 @@ Parameter tensorParameter(std::string name, mlir::Type element, std::vector<Form
                       : meaning != named.end() ? meaning->second
                                                : "");
   }
+  if (attn::isNibble(element))
+    leading.back() = std::to_string(declared.back() / 2);
   return {.name = std::move(name),
           .isTensor = true,
           .dtypes = accepted(element),

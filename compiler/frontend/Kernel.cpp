@@ -126,6 +126,9 @@ int64_t KernelBuilder::tableAxis(const Expr &axis) {
 
 ParameterAttr KernelBuilder::table(const ParameterSyntax &parameter) {
   const mlir::Type type = element(parameter);
+  if (attn::isNibble(type))
+    reject(parameter.element->place, "a table cannot hold i4",
+           "only k, v and the targets of a transform can; read the bytes as u8");
   if (parameter.axes.size() > Tensor::maxRank)
     reject(parameter.name, fmt::format("a table has at most {} axes", Tensor::maxRank),
            "merge some of them");

@@ -32,7 +32,7 @@ SharedAddress sharedAddress(Lowering &l, Value tile) {
   const SharedType source = view.getSource().getType();
   const int size = bytesOf(source.getElement());
   const Val column = l.scalar(view.getColumn()), panel = column / (panelWidthBytes / size);
-  const bool mayStartInside = view.getType().getColumns() * size == 32;
+  const bool mayStartInside = llvm::is_contained({16, 32, 64}, view.getType().getColumns() * size);
   SharedAddress address = sharedAddress(l, view.getSource());
   for (const Val &term :
        {l.scalar(view.getSlot()) * source.bytes(), l.scalar(view.getRow()) * panelWidthBytes,
@@ -66,8 +66,11 @@ Val SwizzledAddresses::at(int row, int byte) const {
 
 SwizzledAddresses matrixAddresses(Lowering &l, Value tile, bool rowsFirst) {
   const Val lane = l.lane();
+  // A tile of 16 bytes may end its panel, so it is read twice.
+  const auto type = mlir::cast<SharedType>(tile.getType());
+  const bool isOnePiece = type.getColumns() * bytesOf(type.getElement()) == 16;
   if (rowsFirst)
-    return {l, tile, lane % 16, lane / 16 * 16};
+    return {l, tile, lane % 16, isOnePiece ? l.i32(0) : lane / 16 * 16};
   return {l, tile, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16};
 }
 

@@ -37,6 +37,30 @@ Val pairToHalves(Emitter &e, Val word, Type from, bool upper) {
                    {(high & e.i32(0x80008000)) | magnitude | nanBit, 0x5c005c00});
 }
 
+/// `(word & mask) ^ flips` in each half. As two operations on constants it would stay two.
+Val maskAndFlip(Emitter &e, Val word, unsigned mask, unsigned flips) {
+  return e.purePtx(
+      fmt::format("lop3.b32 $0, $1, {:#x}, {:#x}, 0x6a;", mask * 0x10001, flips * 0x10001),
+      e.i32Type(), word);
+}
+
+/// Of pairs. Before Hopper, bf16 has only fma.
+Val addPairs(Emitter &e, Val a, Val b, Type type) {
+  if (type.isF16() || e.target().isHopper)
+    return e.purePtx(fmt::format("add.rn.{}x2 $0, $1, $2;", type.isF16() ? "f16" : "bf16"),
+                     e.i32Type(), {a, b});
+  return e.purePtx("fma.rn.bf16x2 $0, $1, $2, $3;", e.i32Type(), {a, e.i32(0x3f803f80), b});
+}
+
+/// The i8 in the low byte of each half, as bf16. The bits 0x4300 + n are 128 + n for seven bits of
+/// n, and the sign bit there makes 256.
+Val lowBytesToBf16(Emitter &e, Val word) {
+  return addPairs(e, maskAndFlip(e, word, 0x7f, 0x4300), maskAndFlip(e, word, 0x80, 0xc300),
+                  e.ir().getBF16Type());
+}
+
+bool widensByMasks(Type from, Type to) { return from.isSignlessInteger(8) && to.isBF16(); }
+
 /// What cvt.rn.satfinite does, for targets that lack it.
 Val softwareFp8(Emitter &e, Val value, Type to) {
   const int mantissa = isE4M3(to) ? 3 : 2;
@@ -107,10 +131,26 @@ Val pack(Emitter &e, ArrayRef<Val> values, Type element) {
 
 std::array<Val, 2> widenBytes(Emitter &e, Val word, Type from, Type to) {
   const auto widen = [&](bool upper) {
+    if (widensByMasks(from, to))
+      return lowBytesToBf16(e, permuteBytes(e, word, word, upper ? 0x3322 : 0x1100));
     const Val halves = pairToHalves(e, word, from, upper);
     return to.isF16() ? halves : pack(e, unpack(e, halves, e.ir().getF16Type(), 2), to);
   };
   return {widen(false), widen(true)};
+}
+
+std::array<Val, 2> widenAlternateBytes(Emitter &e, Val word, Type from, Type to) {
+  if (widensByMasks(from, to))
+    return {lowBytesToBf16(e, word), lowBytesToBf16(e, word >> 8)};
+  return widenBytes(e, permuteBytes(e, word, word, 0x3120), from, to);
+}
+
+Val widenNibbles(Emitter &e, Val word, int first, Type to) {
+  // These bits are 1,032 in f16 and 136 in bf16, where the last bit is worth 1. Flipping a nibble's
+  // sign adds 8 to it.
+  const unsigned bias = to.isF16() ? 0x6408 : 0x4308;
+  return addPairs(e, maskAndFlip(e, first == 0 ? word : word >> 4 * first, 0xf, bias),
+                  e.i32((bias | 0x8000) * 0x10001), to);
 }
 
 } // namespace treadle::lowering

@@ -180,7 +180,7 @@ void lower(Lowering &l, ReadFragmentOp op) {
 void lower(Lowering &l, CopyRowsOp op) {
   const SharedType target = op.getTarget().getType();
   const int size = bytesOf(target.getElement());
-  const int perPanel = panelWidthBytes / size;
+  const int perPanel = op.getAddresses().getType().getLanes() * 16 / size;
   const RegsType type = op.getAddresses().getType().withColumns(perPanel, 16 / size);
   const Val first = l.firstColumn(type);
   Rows rows(l, op, first, perPanel, l.i64(size));
@@ -198,6 +198,17 @@ void lower(Lowering &l, CopyRowsOp op) {
       l.ptx("cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;", inputs);
     }
   }
+}
+
+void lower(Lowering &l, CopyWordsOp op) {
+  const int columns = op.getTarget().getType().getColumns();
+  const Val lane = l.lane();
+  const SwizzledAddresses target(l, op.getTarget(), l.i32(0), lane * 4);
+  const Registers addresses = l.registers(op.getAddresses()), valid = l.registers(op.getValid());
+  for (int first = 0; first < columns; first += warpSize)
+    l.ptx("@$3 cp.async.ca.shared.global [$0], [$1], 4, $2;",
+          {target.at(0, first * 4), addresses[first / warpSize],
+           select(valid[first / warpSize], 4, 0), lane < columns - first});
 }
 
 void lower(Lowering &l, PrefetchOp op) {
@@ -222,7 +233,7 @@ void lower(Lowering &l, CountOp op) {
 
 bool lowerGlobalOp(Lowering &l, Operation &op) {
   return dispatch<PrefetchOp, GatherOp, ScatterOp, AddOp, AddFragmentOp, AddWaitOp, ReadFragmentOp,
-                  CopyRowsOp, CopyCommitOp, CopyWaitOp, CountOp>(
+                  CopyRowsOp, CopyWordsOp, CopyCommitOp, CopyWaitOp, CountOp>(
       op, [&](auto typed) { lower(l, typed); });
 }
 

@@ -134,7 +134,26 @@ void Attention::apply(ScalarProgram &clause, std::span<double> row) {
 
 void Attention::loadKey(const Tensor &tensor, std::optional<ScalarProgram> &clause, int64_t key,
                         int64_t head, std::span<double> row) {
-  loadRow(tensor, keyIndices(key, head), row);
+  Indices at = keyIndices(key, head);
+  const bool isOfK = &tensor == &k_;
+  const size_t dim = isOfK ? op_.storedKeyDim() : op_.getV().getDim();
+  const std::span stored = row.first(std::min(dim, row.size()));
+  if (attn::isNibble((isOfK ? op_.getK() : op_.getV()).getElement()))
+    loadNibbles(tensor, at, stored);
+  else
+    loadRow(tensor, at, stored);
+  if (row.size() > dim)
+    loadRow(*find("k_rest"), at, row.subspan(dim));
+  if (const auto axes = isOfK ? op_.getKeySteps() : op_.getValueSteps()) {
+    llvm::SmallVector<double> steps(axes->size() == 2 ? axes->back() : 1);
+    const Tensor &all = *find(isOfK ? "k_steps" : "v_steps");
+    if (axes->size() == 2)
+      loadRow(all, at, steps);
+    else
+      steps.front() = loadElement(all.dtype, addressOf(all, at));
+    for (size_t channel = 0; channel < stored.size(); ++channel)
+      stored[channel] *= steps[channel * steps.size() / dim];
+  }
   if (!clause)
     return;
   clause->set(Coordinate::KHead, head);

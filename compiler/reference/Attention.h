@@ -36,7 +36,7 @@ protected:
 
   /// Replaces a stored `row` by what its clause makes of it.
   static void apply(ScalarProgram &clause, std::span<double> row);
-  /// Loads a row of K or V, and applies its clause if there is one.
+  /// Loads what a row of K or V means, and applies its clause if there is one.
   void loadKey(const Tensor &tensor, std::optional<ScalarProgram> &clause, int64_t key,
                int64_t head, std::span<double> row);
   const Tensor *find(std::string_view name) const { return findTensor(arguments_, name); }

@@ -30,12 +30,35 @@ inline std::byte *addressOf(const Tensor &tensor, std::span<const int64_t> indic
   return static_cast<std::byte *>(tensor.data) + offset * sizeOf(tensor.dtype);
 }
 
+/// The i4 in the low (0) or the high (1) half of a byte.
+inline int nibbleOf(std::byte pair, size_t half) {
+  const int bits = std::to_integer<int>(pair >> 4 * half) & 15;
+  return bits < 8 ? bits : bits - 16;
+}
+
+/// Two reals, each rounded and saturated to an i4.
+inline std::byte packNibbles(double low, double high) {
+  const auto bitsOf = [](double value) {
+    return static_cast<int>(std::clamp(roundTo(DType::I8, value), -8.0, 7.0)) & 15;
+  };
+  return static_cast<std::byte>(bitsOf(low) | bitsOf(high) << 4);
+}
+
 /// The first elements of the last axis.
 inline void loadRow(const Tensor &tensor, Indices at, std::span<double> row) {
   at.push_back(0);
   for (double &element : row) {
     element = loadElement(tensor.dtype, addressOf(tensor, at));
     ++at.back();
+  }
+}
+
+/// The same for a tensor whose bytes each hold two i4.
+inline void loadNibbles(const Tensor &tensor, Indices at, std::span<double> row) {
+  at.push_back(0);
+  for (size_t channel = 0; channel < row.size(); ++channel) {
+    at.back() = static_cast<int64_t>(channel / 2);
+    row[channel] = nibbleOf(*addressOf(tensor, at), channel % 2);
   }
 }
 

@@ -49,8 +49,13 @@ void runTransform(attn::TransformOp op, const NamedArguments &arguments) {
                    isReal ? program.real() : static_cast<double>(program.integer()));
       return;
     }
+    // Only i4 is passed as U8.
     for (at.push_back(0); at.back() < target.shape[target.rank - 1]; ++at.back())
-      storeElement(target.dtype, addressOf(target, at), program.real(0, at.back()));
+      if (target.dtype == DType::U8)
+        *addressOf(target, at) =
+            packNibbles(program.real(0, 2 * at.back()), program.real(0, 2 * at.back() + 1));
+      else
+        storeElement(target.dtype, addressOf(target, at), program.real(0, at.back()));
   });
 }
 

@@ -3,6 +3,7 @@
 #include "compiler/verify/Elements.h"
 #include "compiler/verify/MakeInputs.h"
 #include "dialect/attn/Precision.h"
+#include "dialect/attn/Queries.h"
 
 #include <cmath>
 #include <numbers>
@@ -138,7 +139,9 @@ LogitPattern::LogitPattern(attn::AttentionOp kernel, const Problem &problem, con
     greatestHeight_ /= 2;
 
   // Within f16, whatever a kernel converts them to.
-  const double mostQ = std::min(maxValue(qType), 1024.0), mostK = std::min(maxValue(kType), 1024.0);
+  const bool holdsNibbles = !isFloat(kType) && attn::isNibble(kernel.getK().getElement());
+  const double mostQ = std::min(maxValue(qType), 1024.0);
+  const double mostK = std::min(maxValue(kType), holdsNibbles ? 7.0 : 1024.0);
   const double product = greatestHeight_ / slope_;
   const int64_t widest = std::max<int64_t>(dim / (std::ssize(shapes_) + 1), 1);
   const double width =

@@ -3,6 +3,7 @@
 #include "compiler/verify/BackwardInputs.h"
 #include "compiler/verify/InlinedKernel.h"
 #include "compiler/verify/LogitPattern.h"
+#include "compiler/verify/Quantize.h"
 #include "compiler/verify/Random.h"
 #include "compiler/verify/Usage.h"
 #include "dialect/attn/Gradients.h"
@@ -73,12 +74,26 @@ public:
     }
     if (isBackward(spec_))
       makeGradients();
+    // Some tensors exist only once K and V have been stored.
+    const auto isLate = [&](const std::string &name) {
+      return attention && !attn::findParameter(kernel_, name) &&
+             llvm::is_contained({"k_steps", "v_steps", "k_rest"}, name);
+    };
     for (const auto &[name, text] : problem_.values)
-      setValue(name, text);
+      if (!isLate(name))
+        setValue(name, text);
     if (attention && problem_.logits != Logits::Normal && !inputs_.isOutline())
       shapeLogits();
     if (attention && attention.getQueryRest())
       cutQueries(attention.storedQueryDim());
+    if (attention) {
+      storeCache("k", attention.storedKeyDim(), attention.getKeyStepsAttr());
+      if (!attention.getValuesInKeys())
+        storeCache("v", attention.getV().getDim(), attention.getValueStepsAttr());
+    }
+    for (const auto &[name, text] : problem_.values)
+      if (isLate(name))
+        setValue(name, text);
     if (attention && isBackward(spec_) && !inputs_.isOutline())
       runForward(spec_, inputs_, problem_.seed);
   }
@@ -190,8 +205,10 @@ private:
     /// Of the first of them in the request.
     int64_t position = 0;
 
-    Tensor in(const Tensor &heads) const {
-      return narrow(heads.rank == 3 ? heads : subtensor(heads, outer), 0, first, count);
+    bool isRagged = false;
+
+    Tensor in(const Tensor &tensor) const {
+      return narrow(isRagged ? tensor : subtensor(tensor, outer), 0, first, count);
     }
   };
 
@@ -228,7 +245,8 @@ private:
       needsLengths = false;
     } else {
       for (int64_t i = 0; i < batch_; ++i)
-        live_.push_back({i, requests_[i].kvStart, requests_[i].kvLength, i});
+        live_.push_back({i, requests_[i].kvStart, requests_[i].kvLength, i, 0,
+                         k.getStorage() == Storage::Ragged});
       int64_t spare = problem_.gaps ? gapTokens : 0;
       if (k.getStorage() == Storage::Ragged) {
         makeStarts("kv_starts", &RequestSpan::kvStart, kvTokens_);
@@ -243,15 +261,52 @@ private:
       makeLengths("kv_lens", &RequestSpan::kvLength);
 
     shape.insert(shape.end(), {k.getCount(), channelsOf(k)});
-    auto make = [&](std::string_view name) {
-      const Tensor &tensor = allocate(name, shape, true);
+    // Each is made whole and as what it means. `storeCache` then gives it its form.
+    auto make = [&](std::string_view name, bool hasSteps) {
+      const bool holdsNibbles = dtypeOf(name) == DType::U8;
+      const DType dtype = hasSteps ? DType::F16 : holdsNibbles ? DType::I8 : dtypeOf(name);
+      const Tensor &tensor = inputs_.allocate(name, dtype, shape, problem_.layout);
       for (const LiveRun &run : live_)
-        fillHeads(run.in(tensor), name == "k");
+        fillHeads(run.in(tensor), name == "k" || holdsNibbles);
     };
-    make("k");
+    make("k", attention.getKeySteps().has_value());
     shape.back() = channelsOf(attention.getV());
     if (!attention.getValuesInKeys())
-      make("v");
+      make("v", attention.getValueSteps().has_value());
+  }
+
+  /// `dim` is that of the argument `name`. Further channels go to `k_rest`.
+  void storeCache(const std::string &name, int64_t dim, mlir::DenseI32ArrayAttr axesOfSteps) {
+    const bool hasRest = name == "k" && mlir::cast<attn::AttentionOp>(kernel_).getKeyRest();
+    const bool holdsNibbles = dtypeOf(name) == DType::U8;
+    if (!axesOfSteps && !hasRest && !holdsNibbles)
+      return;
+    const Inputs before = inputs_;
+    const Tensor &whole = before.tensor(name);
+    const int axis = whole.rank - 1;
+    const int64_t all = whole.shape[axis], cut = std::min(dim, all);
+    const auto make = [&](const std::string &part, std::optional<int64_t> last) {
+      std::vector<int64_t> shape(whole.shape.begin(), whole.shape.begin() + axis);
+      if (last)
+        shape.push_back(*last);
+      return allocate(part, shape, last.has_value());
+    };
+    const Tensor stored = make(name, holdsNibbles ? cut / 2 : cut);
+    const Tensor rest = hasRest ? make("k_rest", all - cut) : Tensor();
+    const Tensor steps =
+        !axesOfSteps
+            ? Tensor()
+            : make(name + "_steps",
+                   axesOfSteps.size() == 2 ? std::optional<int64_t>(axesOfSteps[1]) : std::nullopt);
+    if (inputs_.isOutline())
+      return;
+    for (const LiveRun &run : live_) {
+      const Tensor ofRun = axesOfSteps ? run.in(steps) : Tensor();
+      quantize(narrow(run.in(whole), 2, 0, cut), run.in(stored), axesOfSteps ? &ofRun : nullptr,
+               random_);
+      if (hasRest)
+        copyElements(narrow(run.in(whole), 2, cut, all - cut), run.in(rest));
+    }
   }
 
   void shapeLogits() {
@@ -339,6 +394,8 @@ private:
       else
         shape.push_back(usage.isSearched ? batch_ + 1 : sizeFor(usage.axes[axis], usage));
     }
+    if (attn::isNibble(parameter.getElement()))
+      shape.back() /= 2;
     return shape;
   }
 

@@ -1,5 +1,6 @@
 #include "compiler/verify/Verify.h"
 
+#include "compiler/reference/HostTensor.h"
 #include "compiler/verify/Random.h"
 #include "compiler/verify/Tolerance.h"
 #include "compiler/verify/Usage.h"
@@ -29,6 +30,21 @@ public:
     if (sizeOf(tensor.dtype) == 1)
       expected = std::clamp(expected, isFloat(tensor.dtype) ? -maxValue(tensor.dtype) : -128,
                             maxValue(tensor.dtype));
+    compareValues(name, tensor, index, actual, expected, error);
+  }
+
+  /// The same for a tensor of i4. `index` counts its channels, not its bytes.
+  void compareNibble(const std::string &name, const Tensor &tensor, const Index &index,
+                     double expected, double error) {
+    Index byte = index;
+    byte[tensor.rank - 1] /= 2;
+    compareValues(name, tensor, index,
+                  nibbleOf(*addressOf(tensor, byte), index[tensor.rank - 1] % 2),
+                  std::clamp(expected, -8.0, 7.0), error);
+  }
+
+  void compareValues(const std::string &name, const Tensor &tensor, const Index &index,
+                     double actual, double expected, double error) {
     double tolerance =
         std::isfinite(expected) ? error + halfUlp(tensor.dtype, std::abs(expected) + error) : 0;
     double used = std::abs(actual - expected) / tolerance;
@@ -85,8 +101,10 @@ private:
   double mostUsed_ = -1;
 };
 
-const Tensor &allocateF64(Inputs &inputs, const std::string &name) {
+const Tensor &allocateF64(Inputs &inputs, const std::string &name, bool holdsNibbles = false) {
   Tensor like = inputs.tensor(name);
+  if (holdsNibbles)
+    like.shape[like.rank - 1] *= 2;
   return inputs.allocate(name, DType::F64, {like.shape.begin(), like.shape.begin() + like.rank});
 }
 
@@ -170,12 +188,13 @@ Inputs transformExactly(const Judge &judge, attn::TransformOp kernel, double gai
   Inputs exact = judge.before();
   for (auto [index, parameter] : llvm::enumerate(judge.spec().interface().parameters)) {
     attn::ParameterAttr declared = attn::findParameter(kernel, parameter.name);
+    const bool holdsNibbles = attn::isNibble(declared.getElement());
     bool isRows = declared.followsTokens() && declared.getShape().size() == 2;
     if (!parameter.written && (!isRows || gain == 1))
       continue;
     const Tensor &stored = judge.before().tensor(parameter.name);
-    bool isRead = !parameter.result && declared.followsTokens();
-    fill(allocateF64(exact, parameter.name), [&](const Index &at) {
+    bool isRead = !parameter.result && declared.followsTokens() && !holdsNibbles;
+    fill(allocateF64(exact, parameter.name, holdsNibbles), [&](const Index &at) {
       return isRead ? elementAt(stored, at) * (isRows ? gain : 1) : unwritten;
     });
   }
@@ -206,6 +225,7 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
     const std::string &name = parameter.name;
     const Tensor &expected = exact.tensor(name);
     const Tensor &actual = judge.after().tensor(name);
+    const bool holdsNibbles = attn::isNibble(attn::findParameter(kernel, name).getElement());
     int last = expected.rank - 1;
     int64_t width =
         attn::findParameter(kernel, name).getShape().size() == 2 ? expected.shape[last] : 1;
@@ -213,7 +233,7 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
       std::span values(static_cast<const double *>(row), width);
       if (values.front() == unwritten)
         return;
-      judge.allowWriting(name, at, width);
+      judge.allowWriting(name, at, holdsNibbles ? width / 2 : width);
       // A lone number, such as a log of a sum, has no row to show the size of what made it.
       double largest = width == 1 ? 1 : 0;
       for (double value : values)
@@ -222,7 +242,10 @@ void judgeTransform(Judge &judge, attn::TransformOp kernel) {
         double error = actual.dtype == DType::I32 ? 0 : rowError * largest;
         for (const Inputs &other : nearby)
           error += std::abs(elementAt(other.tensor(name), at) - value);
-        judge.compare(name, actual, at, value, error);
+        if (holdsNibbles)
+          judge.compareNibble(name, actual, at, value, error);
+        else
+          judge.compare(name, actual, at, value, error);
         ++at[last];
       }
     });

@@ -24,6 +24,11 @@ Work attentionWork(const Spec &spec, attn::AttentionOp kernel, const Inputs &inp
   double queryBytes = tokenBytes(inputs.tensor("q")) + tokenBytes(inputs.tensor("out"));
   double keyBytes = tokenBytes(inputs.tensor("k")) +
                     (kernel.getValuesInKeys() ? 0 : tokenBytes(inputs.tensor("v")));
+  if (kernel.getKeyRest())
+    keyBytes += tokenBytes(inputs.tensor("k_rest"));
+  for (const auto &axes : {kernel.getKeySteps(), kernel.getValueSteps()})
+    if (axes)
+      keyBytes += 4.0 * axes->front() * (axes->size() == 2 ? axes->back() : 1);
   auto flopsPerPair = static_cast<double>(2 * (kernel.getQ().getDim() + kernel.getV().getDim()));
   double pairsPerRequest = maxPairsCounted / static_cast<double>(inputs.requests().size());
 

@@ -37,6 +37,11 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
       it, and whether it surely holds everywhere. It is derived from `keep`.
 
     With `queryRest`, that many of Q's last channels are an argument of their own, `q_rest`.
+    So are those of K with `keyRest`: `k_rest` has the element type of Q.
+
+    `keySteps` and `valueSteps` are the axes, after the tokens, of the f32 arguments `k_steps` and
+    `v_steps`: the heads, and perhaps equal groups of the channels of `k` or `v`. An element of those
+    then means what is stored times its step, also to `attn.key_element`.
 
     With `eightBit`, a kernel may round Q, K, V and the weights to 8 bits before it multiplies them.
 
@@ -59,7 +64,9 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
                        OptionalAttr<StrArrayAttr>:$gradients, UnitAttr:$withoutSoftmax,
                        OptionalAttr<StrArrayAttr>:$reductions,
                        OptionalAttr<StrArrayAttr>:$resultNames, OptionalAttr<I32Attr>:$queryRest,
-                       UnitAttr:$eightBit);
+                       UnitAttr:$eightBit, OptionalAttr<I32Attr>:$keyRest,
+                       OptionalAttr<DenseI32ArrayAttr>:$keySteps,
+                       OptionalAttr<DenseI32ArrayAttr>:$valueSteps);
   let regions = (region MaxSizedRegion<1>:$query, MaxSizedRegion<1>:$key,
                         MaxSizedRegion<1>:$value, MaxSizedRegion<1>:$keys,
                         MaxSizedRegion<1>:$keep, SizedRegion<1>:$score,
@@ -82,6 +89,9 @@ def Attn_AttentionOp : Attn_Op<"attention", [IsolatedFromAbove]> {
     bool computesKeysOrValues() { return !getKey().empty() || !getValue().empty(); }
     /// The channels of the argument `q`.
     int64_t storedQueryDim() { return getQ().getDim() - getQueryRest().value_or(0); }
+    int64_t storedKeyDim() { return getK().getDim() - getKeyRest().value_or(0); }
+    /// Whether V has steps, of its own or as a slice of K.
+    bool valuesHaveSteps() { return getValuesInKeys() ? !!getKeyStepsAttr() : !!getValueStepsAttr(); }
     bool listsKeys() { return !getKeys().empty(); }
     bool hasSoftmax() { return !getWithoutSoftmax(); }
     /// Whether a weight is anything but its softmax.

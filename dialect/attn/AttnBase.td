@@ -17,7 +17,8 @@ def Attn_Dialect : Dialect {
 
     Stored elements have builtin types: `f16`, `bf16`, `f32`, `f64`, `f8E4M3FN`, `f8E5M2`, `i8`,
     `ui8`, `i16`, `i32`, `i64`, `i1` for one-byte booleans, and `index` for a tensor that may be
-    32 or 64 bits wide at run time, whose values saturate to 32 bits when read.
+    32 or 64 bits wide at run time, whose values saturate to 32 bits when read. K, V and a
+    transform's targets may also hold `i4`, two in a byte, the even channel in the low bits.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
   let useDefaultAttributePrinterParser = 1;

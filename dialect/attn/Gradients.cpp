@@ -12,17 +12,26 @@ using Verdict = std::optional<Violation>;
 constexpr int64_t widestHead = 256;
 
 bool isNarrow(mlir::Type stored) {
-  return !stored.isIndex() && stored.getIntOrFloatBitWidth() == 8;
+  return !stored.isIndex() && stored.getIntOrFloatBitWidth() >= 4 &&
+         stored.getIntOrFloatBitWidth() <= 8;
 }
 
-Violation tooNarrow(const std::string &name) {
-  return {name, fmt::format("there is no gradient through '{}', which has 8 bits", name),
+Violation tooNarrow(const std::string &name, mlir::Type stored) {
+  return {name,
+          fmt::format("there is no gradient through '{}', which has {} bits", name,
+                      stored.getIntOrFloatBitWidth()),
           "train in f16 or bf16"};
 }
 
 Verdict checkAttention(AttentionOp op) {
   if (op.getQueryRest())
     return Violation{"q", "there is no gradient through 'q_rest'", "pass Q as one tensor"};
+  for (const auto &[name, isGiven] : {std::pair{"k_rest", op.getKeyRest().has_value()},
+                                      {"k_steps", op.getKeySteps().has_value()},
+                                      {"v_steps", op.getValueSteps().has_value()}})
+    if (isGiven)
+      return Violation{name, fmt::format("there is no gradient through '{}'", name),
+                       "pass K and V as one tensor each, in f16 or bf16"};
   if (op.getEightBit())
     return Violation{"", "there is no gradient with precision \"8bit\"",
                      "train with the exact precision"};
@@ -39,12 +48,12 @@ Verdict checkAttention(AttentionOp op) {
   for (const auto &[name, heads] :
        {std::pair{"q", op.getQ()}, {"k", op.getK()}, {"v", op.getV()}}) {
     if (isNarrow(heads.getElement()))
-      return tooNarrow(name);
+      return tooNarrow(name, heads.getElement());
     if (heads.getDim() > widestHead)
       return Violation{name, fmt::format("'{}' has a head dim of {}", name, heads.getDim()),
                        fmt::format("a backward pass takes up to {}", widestHead)};
   }
-  return isNarrow(op.getOutType()) ? Verdict(tooNarrow("out")) : std::nullopt;
+  return isNarrow(op.getOutType()) ? Verdict(tooNarrow("out", op.getOutType())) : std::nullopt;
 }
 
 Verdict checkTransform(TransformOp op) {
@@ -56,7 +65,7 @@ Verdict checkTransform(TransformOp op) {
           name, fmt::format("there is no gradient through '{}', which is written in place", name),
           "assign a result instead"};
     if (isNarrow(target.getElement()))
-      return tooNarrow(name);
+      return tooNarrow(name, target.getElement());
   }
   return std::nullopt;
 }
@@ -79,7 +88,8 @@ Verdict checkWanted(mlir::Operation *kernel, const std::string &name) {
   if (parameter.getKind() == ParameterKind::Scalar)
     return Violation{name, fmt::format("'{}' is a scalar, which has no gradient", name),
                      fmt::format("declare it as a table with no axes: {}: f32[]", name)};
-  return isNarrow(parameter.getElement()) ? Verdict(tooNarrow(name)) : std::nullopt;
+  return isNarrow(parameter.getElement()) ? Verdict(tooNarrow(name, parameter.getElement()))
+                                          : std::nullopt;
 }
 
 Verdict checkNames(mlir::Operation *kernel) {

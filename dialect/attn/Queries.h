@@ -11,13 +11,15 @@ inline constexpr int64_t maxTransformDim = 1024;
 /// A longer list of keys ends here.
 inline constexpr int64_t maxListLength = int64_t{1} << 24;
 
-/// The dtype of a stored element. `index` gives I64, the wider of its two.
+/// The dtype of a stored element. `index` gives I64, the wider of its two, and `i4` nothing.
 std::optional<DType> dtypeOf(mlir::Type stored);
 mlir::Type storedType(mlir::MLIRContext *context, DType dtype);
 /// The type of what `attn.read` gives from a table of `stored`.
 mlir::Type readType(mlir::Type stored);
 /// Whether attention's Q, K and V may hold `stored`. Outputs and a transform's rows may be f32 too.
 bool isHeadElement(mlir::Type stored);
+/// K, V and a transform's targets may also hold `i4`, which is passed as U8 with two in each.
+inline bool isNibble(mlir::Type stored) { return stored.isSignlessInteger(4); }
 
 /// Those of an attention or a transform, outputs last.
 llvm::SmallVector<ParameterAttr> parametersOf(mlir::Operation *kernel);
@@ -36,6 +38,8 @@ struct Violation {
 
 /// The rules on the types of Q, K and V, alone and together.
 std::optional<Violation> checkHeads(HeadsAttr q, HeadsAttr k, HeadsAttr v, bool valuesInKeys);
+/// The rules on `k_steps`, `v_steps` and `k_rest`.
+std::optional<Violation> checkCache(AttentionOp attention);
 /// The rules on the `keys` region.
 std::optional<Violation> checkKeyList(AttentionOp attention);
 /// The rules on each of a transform's parameters, and between them.

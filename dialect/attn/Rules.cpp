@@ -14,7 +14,7 @@ constexpr int64_t maxLatentValueDim = 512;
 std::string_view spelling(mlir::Type stored) {
   const std::optional<DType> dtype = dtypeOf(stored);
   if (!dtype)
-    return "an unknown type";
+    return isNibble(stored) ? "i4" : "an unknown type";
   return stored.isIndex() ? "index" : nameOf(*dtype);
 }
 
@@ -28,10 +28,17 @@ Verdict checkExtents(const std::string &name, int64_t heads, int64_t dim, int64_
   return std::nullopt;
 }
 
+Verdict checkWholeBytes(const std::string &name, mlir::Type stored, int64_t dim) {
+  if (isNibble(stored) && dim % 2 != 0)
+    return Violation{name, fmt::format("'{}' holds i4, but has a head dim of {}", name, dim),
+                     "a byte holds two channels, so their number must be even"};
+  return std::nullopt;
+}
+
 Verdict checkOneOfHeads(const std::string &name, HeadsAttr heads, int64_t maxDim) {
-  if (!isHeadElement(heads.getElement()))
+  if (!isHeadElement(heads.getElement()) && (name == "q" || !isNibble(heads.getElement())))
     return Violation{name, fmt::format("'{}' cannot hold {}", name, spelling(heads.getElement())),
-                     "q, k and v hold f16, bf16, e4m3, e5m2 or i8"};
+                     "q, k and v hold f16, bf16, e4m3, e5m2 or i8, and k and v also i4"};
   return checkExtents(name, heads.getCount(), heads.getDim(), maxDim);
 }
 
@@ -48,13 +55,48 @@ Verdict checkKeysAgainstValues(HeadsAttr k, HeadsAttr v, bool valuesInKeys) {
   return std::nullopt;
 }
 
+/// `dim` is that of the argument `tensor`.
+Verdict checkSteps(const std::string &tensor, HeadsAttr heads, int64_t dim,
+                   mlir::DenseI32ArrayAttr axes) {
+  if (!axes)
+    return std::nullopt;
+  const std::string name = tensor + "_steps";
+  if (heads.getElement().getIntOrFloatBitWidth() > 8)
+    return Violation{
+        name,
+        fmt::format("{} holds {}, which takes no steps", tensor, spelling(heads.getElement())),
+        "steps are for e4m3, e5m2, i8 and i4"};
+  if (axes.empty() || axes.size() > 2 || axes[0] != heads.getCount())
+    return Violation{name, fmt::format("'{}' must have the heads of {}", name, tensor),
+                     fmt::format("write f32[{0}], or f32[{0}, groups]", heads.getCount())};
+  if (axes.size() == 2 && (axes[1] < 1 || dim % axes[1] != 0))
+    return Violation{
+        name,
+        fmt::format("the {} channels of {} do not make {} equal groups", dim, tensor, axes[1]),
+        "the number of groups must divide the head dim"};
+  return std::nullopt;
+}
+
+Verdict checkKeyRest(AttentionOp op) {
+  const int64_t dim = op.storedKeyDim();
+  if (op.getQ().getElement().getIntOrFloatBitWidth() != 16)
+    return Violation{"k_rest", "with 'k_rest', q must hold f16 or bf16", "pass K as one tensor"};
+  if (dim <= 0 || dim % 64 != 0)
+    return Violation{"k_rest", "with 'k_rest', the head dim of k must be a multiple of 64",
+                     "pass K as one tensor"};
+  if (op.getValuesInKeys() && op.getV().getDim() > dim)
+    return Violation{"v", "v reaches into 'k_rest'",
+                     fmt::format("take at most the {} channels of k", dim)};
+  return std::nullopt;
+}
+
 bool isRowElement(mlir::Type stored) { return isHeadElement(stored) || stored.isF32(); }
 
 Violation wrongElement(ParameterAttr tensor) {
   const std::string name = tensor.getName().str();
   return {name, fmt::format("'{}' cannot hold {}", name, spelling(tensor.getElement())),
           "targets and rows hold f16, bf16, f32, e4m3, e5m2 or i8; a result with axes [heads] may "
-          "hold i32"};
+          "hold i32, and a target with axes [heads, dim] i4"};
 }
 
 Verdict checkTokenTensor(ParameterAttr tensor) {
@@ -63,8 +105,11 @@ Verdict checkTokenTensor(ParameterAttr tensor) {
   if (shape.size() > 2)
     return Violation{name, fmt::format("'{}' has {} axes after its tokens", name, shape.size()),
                      "write [heads, dim], [heads] or []"};
-  if (shape.size() == 2 && !isRowElement(tensor.getElement()))
+  if (isNibble(tensor.getElement()) ? shape.size() != 2
+                                    : shape.size() == 2 && !isRowElement(tensor.getElement()))
     return wrongElement(tensor);
+  if (Verdict broken = checkWholeBytes(name, tensor.getElement(), shape.empty() ? 0 : shape.back()))
+    return broken;
   return checkExtents(name, shape.empty() ? 1 : shape[0], shape.size() == 2 ? shape[1] : 1,
                       maxTransformDim);
 }
@@ -77,7 +122,8 @@ Verdict checkTarget(StoreOp store, ParameterAttr target) {
                      "a target is dense, ragged or paged, with axes [heads, dim] or [heads]"};
   const bool isResult =
       llvm::is_contained(store->getParentOfType<TransformOp>().getOutputs(), target);
-  if (!isRowElement(target.getElement()) && !(isResult && target.getElement().isInteger(32)))
+  if (!isRowElement(target.getElement()) && !isNibble(target.getElement()) &&
+      !(isResult && target.getElement().isInteger(32)))
     return wrongElement(target);
   if (store.getSlot().size() != (paged ? 2U : 0U))
     return Violation{name,
@@ -106,6 +152,9 @@ Verdict checkInputs(StoreOp store) {
     if (llvm::is_contained(store->getParentOfType<TransformOp>().getOutputs(), input))
       return Violation{name, fmt::format("'{}' is a result, and cannot be read", read),
                        "make it a parameter, which is updated in place"};
+    if (isNibble(input.getElement()))
+      return Violation{name, fmt::format("'{}' holds i4, and cannot be read", read),
+                       "a transform only writes i4"};
     const llvm::ArrayRef<int64_t> axes = input.getShape();
     if (!axes.empty() && axes[0] != shape.heads)
       return Violation{
@@ -117,6 +166,19 @@ Verdict checkInputs(StoreOp store) {
                                    name, shape.dim, read, axes[1]),
                        "the tensors in one assignment must agree"};
   }
+  return std::nullopt;
+}
+
+Verdict checkRopesBesideNibbles(StoreOp store) {
+  const std::string name = store.getTensor().str();
+  for (mlir::Operation *op : sliceOf(store.getValue()))
+    if (auto rotate = llvm::dyn_cast<RotateOp>(op)) {
+      const PairingAttr pairing = rotate.getPairing();
+      if (pairing.getOffset() % 2 != 0 ||
+          (pairing.getOrder() == PairOrder::Halves && pairing.getDim() % 4 != 0))
+        return Violation{name, fmt::format("a rope cuts a byte of '{}' in two", name),
+                         "with i4, a rope and each of its halves start at an even channel"};
+    }
   return std::nullopt;
 }
 
@@ -178,6 +240,24 @@ Verdict checkHeads(HeadsAttr q, HeadsAttr k, HeadsAttr v, bool valuesInKeys) {
   return checkKeysAgainstValues(k, v, valuesInKeys);
 }
 
+Verdict checkCache(AttentionOp attention) {
+  const HeadsAttr k = attention.getK(), v = attention.getV();
+  if (Verdict broken = attention.getKeyRest() ? checkKeyRest(attention) : std::nullopt)
+    return broken;
+  if (Verdict broken = checkWholeBytes("k", k.getElement(), attention.storedKeyDim()))
+    return broken;
+  if (Verdict broken = checkSteps("k", k, attention.storedKeyDim(), attention.getKeyStepsAttr()))
+    return broken;
+  if (attention.getValuesInKeys() && attention.getValueSteps())
+    return Violation{"v_steps", "v is a slice of k, so there can be no 'v_steps'",
+                     "its channels have their steps in 'k_steps'"};
+  if (attention.getValuesInKeys())
+    return std::nullopt;
+  if (Verdict broken = checkWholeBytes("v", v.getElement(), v.getDim()))
+    return broken;
+  return checkSteps("v", v, v.getDim(), attention.getValueStepsAttr());
+}
+
 Verdict checkKeyList(AttentionOp attention) {
   if (!attention.listsKeys() && attention.getK().getStorage() == Storage::Indexed)
     return Violation{"k", "k is indexed, but no clause says which of its slots a query sees",
@@ -228,6 +308,9 @@ Verdict checkStore(StoreOp store) {
     if ((variations.lookup(part) & ~(ByToken | ByQuery)) != 0)
       return Violation{name, fmt::format("the slot of '{}' varies within a token", name),
                        "compute it without heads, channels or rows"};
+  if (Verdict broken =
+          isNibble(target.getElement()) ? checkRopesBesideNibbles(store) : std::nullopt)
+    return broken;
   return checkRowOps(store, name);
 }
 

@@ -57,9 +57,9 @@ def Attn_LoadOp : Attn_InTransformOp<"load", [Pure]> {
 def Attn_StoreOp : Attn_InTransformOp<"store"> {
   let summary = "Writes a tensor's element at these coordinates";
   let description = [{
-    The value is rounded to nearest, ties to even, and saturates if the tensor has 8 bits. A paged
-    tensor takes a `slot`: a page and a row in it. Nothing is written if either is out of bounds.
-    The value is an `i32` if the tensor holds those, and else an `f32`.
+    The value is rounded to nearest, ties to even, and saturates if the tensor has 8 bits or 4. A
+    paged tensor takes a `slot`: a page and a row in it. Nothing is written if either is out of
+    bounds. The value is an `i32` if the tensor holds those, and else an `f32`.
   }];
   let arguments = (ins StrAttr:$tensor, AnyTypeOf<[F32, I32]>:$value, Variadic<I32>:$slot);
   let assemblyFormat = [{

@@ -22,7 +22,8 @@ LogicalResult verifyParameters(mlir::Operation *kernel) {
     if (!names.insert(parameter.getName()).second)
       return kernel->emitOpError("declares ") << parameter.getName() << " twice";
     const mlir::Type element = parameter.getElement();
-    if (!dtypeOf(element) ||
+    const bool isHeads = parameter.followsTokens() || parameter.getKind() == ParameterKind::Paged;
+    if (!(dtypeOf(element) || (isHeads && isNibble(element))) ||
         (parameter.getKind() == ParameterKind::Scalar && readType(element) != element))
       return kernel->emitOpError("parameter ") << parameter.getName() << " cannot be " << element;
   }
@@ -191,7 +192,8 @@ LogicalResult FunctionOp::verifyRegions() {
 }
 
 LogicalResult AttentionOp::verify() {
-  if (failed(report(*this, checkHeads(getQ(), getK(), getV(), getValuesInKeys()))))
+  if (failed(report(*this, checkHeads(getQ(), getK(), getV(), getValuesInKeys()))) ||
+      failed(report(*this, checkCache(*this))))
     return failure();
   if (!isHeadElement(getOutType()) && !getOutType().isF32())
     return emitOpError("cannot store ") << getOutType();

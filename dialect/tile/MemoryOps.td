@@ -13,8 +13,8 @@ def Tile_AllocOp : Tile_CheckedOp<"alloc", [Pure]> {
 def Tile_ViewOp : Tile_CheckedOp<"view", [Pure]> {
   let summary = "Part of a shared tile, or of a later slot";
   let description = [{
-    `column` is the start of a panel, or for a view of 32 bytes a multiple of its width. For a
-    matrix product, `row` is a multiple of 8.
+    `column` is the start of a panel, or for a view of 16, 32 or 64 bytes a multiple of its width.
+    For a matrix product, `row` is a multiple of 8.
   }];
   let arguments = (ins Tile_Shared:$source, I32:$slot, I32:$row, I32:$column);
   let results = (outs Tile_Shared:$result);
@@ -124,14 +124,24 @@ def Tile_CopyRowsOp : Tile_CheckedOp<"copy_rows"> {
   let summary = "Starts to copy rows from global to shared memory, by cp.async";
   let description = [{
     As `tile.gather` of contiguous rows with 8 lanes and 16-byte pieces, then `tile.store`. It
-    fills whole panels. `readOnce` asks L2 to evict the data first.
+    fills whole panels, or with 4 lanes a target that is half of one. `readOnce` asks L2 to evict
+    the data first.
   }];
   let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Tile_Shared:$target,
                        Optional<I1>:$readOnce, I32Attr:$width);
 }
 
+def Tile_CopyWordsOp : Tile_CheckedOp<"copy_words"> {
+  let summary = "Starts to copy each 32-bit element of a shared row from an address of its own";
+  let description = [{
+    `addresses` and `valid` are rows with a column for each lane, and may be wider than `target`. An
+    element that is not valid is not read, and becomes 0.
+  }];
+  let arguments = (ins Tile_Regs:$addresses, Tile_Regs:$valid, Tile_Shared:$target);
+}
+
 def Tile_CopyCommitOp : Tile_Op<"copy_commit"> {
-  let summary = "Closes a group of this thread's `tile.copy_rows`";
+  let summary = "Closes a group of this thread's `tile.copy_rows` and `tile.copy_words`";
   let assemblyFormat = "attr-dict";
 }
 

@@ -150,8 +150,10 @@ def Tile_ConvertOp : Tile_CheckedOp<"convert", [Pure]> {
 }
 
 class Tile_ProductOp<string mnemonic> : Tile_CheckedOp<mnemonic> {
-  let arguments = (ins AnyTypeOf<[Tile_Regs, Tile_Shared]>:$a, Tile_Shared:$b,
-                       Optional<Tile_Regs>:$addend, UnitAttr:$transposeB, UnitAttr:$transposeA);
+  dag operandsOfProduct = (ins AnyTypeOf<[Tile_Regs, Tile_Shared]>:$a, Tile_Shared:$b,
+                               Optional<Tile_Regs>:$addend, UnitAttr:$transposeB,
+                               UnitAttr:$transposeA);
+  let arguments = operandsOfProduct;
 }
 
 def Tile_MmaOp : Tile_ProductOp<"mma"> {
@@ -160,7 +162,11 @@ def Tile_MmaOp : Tile_ProductOp<"mma"> {
     `b` may have 8 bits, and is then converted to the type of `a` as it is read. A thread reads
     four neighbouring bytes of it, so the tile that shares its column axis has a run of 4: `a` with
     `transposeB`, and the result without.
+
+    With `nibbles`, each i8 of `b` stands for two neighbouring columns of i4, the first in its low
+    bits. That run is then 8.
   }];
+  let arguments = !con(operandsOfProduct, (ins UnitAttr:$nibbles));
   let results = (outs Tile_Regs:$result);
 }
 

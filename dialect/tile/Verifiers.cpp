@@ -63,7 +63,7 @@ LogicalResult verifyAccumulator(Operation *op, RegsType tile) {
 
 /// `warps` is the number of warps that share the rows of a shared `a`.
 template <typename Op>
-LogicalResult verifyProduct(Op op, RegsType result, int warps) {
+LogicalResult verifyProduct(Op op, RegsType result, int warps, bool nibbles = false) {
   const SharedType b = op.getB().getType();
   const auto aRegs = dyn_cast<RegsType>(op.getA().getType());
   const auto aShared = dyn_cast<SharedType>(op.getA().getType());
@@ -73,8 +73,12 @@ LogicalResult verifyProduct(Op op, RegsType result, int warps) {
       (b.getElement() != element && !narrow))
     return op.emitOpError("multiplies f16 or bf16 into f32");
 
+  if (nibbles && !b.getElement().isInteger(8))
+    return op.emitOpError("needs its nibbles in i8");
+
   const bool transposed = op.getTransposeB();
-  const int depth = transposed ? b.getColumns() : b.getRows();
+  const int bColumns = b.getColumns() * (nibbles ? 2 : 1);
+  const int depth = transposed ? bColumns : b.getRows();
   if (op.getTransposeA() && (aRegs || narrow))
     return op.emitOpError("cannot transpose this `a`");
   auto [rows, aDepth] = aRegs ? std::pair{aRegs.getRows() * warps, aRegs.getColumns()}
@@ -83,12 +87,12 @@ LogicalResult verifyProduct(Op op, RegsType result, int warps) {
     std::swap(rows, aDepth);
   if (rows != result.getRows() * warps || result.getRows() % 16 != 0 ||
       (warps > 1 && result.getRows() != 16) || depth % 16 != 0 || result.getColumns() % 16 != 0 ||
-      depth != aDepth || result.getColumns() != (transposed ? b.getRows() : b.getColumns()) ||
+      depth != aDepth || result.getColumns() != (transposed ? b.getRows() : bColumns) ||
       (op.getAddend() && op.getAddend().getType() != result))
     return op.emitOpError("needs matching shapes in multiples of 16");
 
-  const auto isFragment = [](RegsType tile, bool wide) {
-    return tile.isFragment() && tile.getRun() == (wide ? 4 : 2);
+  const auto isFragment = [&](RegsType tile, bool wide) {
+    return tile.isFragment() && tile.getRun() == (!wide ? 2 : nibbles ? 8 : 4);
   };
   return require(op,
                  isFragment(result, narrow && !transposed) &&
@@ -288,7 +292,7 @@ LogicalResult ConvertOp::verify() {
                  "converts between f32 and a narrower type, or from 8 to 16 bits, in one layout");
 }
 
-LogicalResult MmaOp::verify() { return verifyProduct(*this, getType(), 1); }
+LogicalResult MmaOp::verify() { return verifyProduct(*this, getType(), 1, getNibbles()); }
 
 LogicalResult MmaAsyncOp::verify() {
   if (!getResult().hasOneUse() || !isa<MmaWaitOp>(*getResult().user_begin()) ||
@@ -386,12 +390,27 @@ LogicalResult ReadFragmentOp::verify() { return verifyAccumulator(*this, getType
 LogicalResult CopyRowsOp::verify() {
   const SharedType target = getTarget().getType();
   const RegsType addresses = getAddresses().getType();
-  if (addresses.getLanes() != 8 || addresses.getRows() != target.getRows())
+  const bool isHalf = target.getColumns() * bytesOf(target.getElement()) == panelWidthBytes / 2;
+  const int lanes = isHalf && addresses.getLanes() == 4 ? 4 : 8;
+  if (addresses.getLanes() != lanes || addresses.getRows() != target.getRows())
     return emitOpError("needs 8 lanes for each row of its target");
   const int run = 16 / bytesOf(target.getElement());
   return verifyRows(
-      *this, addresses.withColumns(target.panels() * 8 * run, run).withElement(target.getElement()),
+      *this,
+      addresses.withColumns(target.panels() * lanes * run, run).withElement(target.getElement()),
       addresses, getValid().getType(), false, static_cast<int>(getWidth()));
+}
+
+LogicalResult CopyWordsOp::verify() {
+  const SharedType target = getTarget().getType();
+  const auto row = RegsType::get(getContext(), IntegerType::get(getContext(), 64), 1,
+                                 target.panels() * warpSize, warpSize, warpSize, 1);
+  return require(
+      *this,
+      target.getRows() == 1 && bytesOf(target.getElement()) == 4 &&
+          getAddresses().getType() == row &&
+          getValid().getType() == row.withElement(IntegerType::get(getContext(), 1)),
+      "fills a row of 32-bit elements, with an i64 address and an i1 in a lane for each");
 }
 
 LogicalResult CopyBoxOp::verify() {

@@ -208,6 +208,16 @@ Val KernelBuilder::mma(Val a, Val b, Val addend, Here here) {
   return wrap(createAt<MmaOp>(here, addend.type(), a.value(), b.value(), addend.value(), false));
 }
 
+Val KernelBuilder::mmaTransposedNibbles(Val a, Val b, Here here) {
+  const RegsType type = regs(f32Type(), rowsOf(a), rowsOf(b), fragment);
+  return wrap(createAt<MmaOp>(here, type, a.value(), b.value(), Value(), true, false, true));
+}
+
+Val KernelBuilder::mmaNibbles(Val a, Val b, Val addend, Here here) {
+  return wrap(createAt<MmaOp>(here, addend.type(), a.value(), b.value(), addend.value(), false,
+                              false, true));
+}
+
 Val KernelBuilder::mmaOfTransposed(Val a, Val b, Here here) {
   const RegsType type = regs(f32Type(), a.shared().getColumns(), b.shared().getColumns(), fragment);
   return wrap(createAt<MmaOp>(here, type, a.value(), b.value(), Value(), false, true));
@@ -333,6 +343,11 @@ Val KernelBuilder::readFragment(Val address, int columns, Here here) {
 void KernelBuilder::copyRows(const GlobalRows &source, Val target, Val readOnce, Here here) {
   createAt<CopyRowsOp>(here, broadcast(source.addresses, source.valid.regs()).value(),
                        source.valid.value(), target.value(), readOnce.value(), source.width);
+}
+
+void KernelBuilder::copyWords(Val addresses, Val valid, Val target, Here here) {
+  createAt<CopyWordsOp>(here, broadcast(addresses, valid.regs()).value(), valid.value(),
+                        target.value());
 }
 
 void KernelBuilder::copyCommit() { create<CopyCommitOp>(); }

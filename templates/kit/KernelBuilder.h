@@ -113,6 +113,9 @@ public:
   /// a * b^T, and a * b + addend.
   Val mmaTransposed(Val a, Val b, Here here = Here::current());
   Val mma(Val a, Val b, Val addend, Here here = Here::current());
+  /// The same two, where each byte of `b` holds two columns.
+  Val mmaTransposedNibbles(Val a, Val b, Here here = Here::current());
+  Val mmaNibbles(Val a, Val b, Val addend, Here here = Here::current());
   Val mmaAsyncTransposed(Val a, Val b, Here here = Here::current());
   Val mmaAsync(Val a, Val b, Val addend, Here here = Here::current());
   /// a^T * b, both in shared memory.
@@ -143,6 +146,7 @@ public:
   Val readFragment(Val address, int columns, Here here = Here::current());
   void copyRows(const GlobalRows &source, Val target, Val readOnce = {},
                 Here here = Here::current());
+  void copyWords(Val addresses, Val valid, Val target, Here here = Here::current());
   void copyCommit();
   void copyWait(int pending);
   void copyBox(Val map, llvm::ArrayRef<Val> coordinates, Val target, Val ring, Val step,

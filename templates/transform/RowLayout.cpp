@@ -32,14 +32,14 @@ std::vector<Segment> cutIntoSegments(mlir::Operation *assignment) {
 }
 
 /// Gives every segment a layout with `lanes` lanes. Both halves of a rope get the same one.
-void spread(std::vector<Segment> &segments, int lanes, int longestRun, bool aligned) {
+void spread(std::vector<Segment> &segments, int lanes, int longestRun, bool aligned, bool inPairs) {
   for (const Segment &segment : segments)
     longestRun = std::min(
         longestRun, 1 << std::countr_zero(static_cast<unsigned>(segment.first | segment.width)));
   for (Segment &segment : segments) {
     const auto share = static_cast<int>(std::bit_ceil<unsigned>(ceilDiv(segment.width, lanes)));
     const int run =
-        std::max(aligned ? std::min(longestRun, share) : 1, segment.interleaved ? 2 : 1);
+        std::max(aligned ? std::min(longestRun, share) : 1, segment.interleaved || inPairs ? 2 : 1);
     segment.layout = {tile::warpSize, lanes, run};
     segment.columns = roundUp(segment.width, lanes * run);
   }
@@ -69,8 +69,10 @@ RowLayout::RowLayout(mlir::Operation *assignment, bool aligned, int elements)
   llvm::SmallVector<attn::ParameterAttr> tensors = attn::inputsOf(assignment);
   llvm::erase_if(tensors, [](attn::ParameterAttr input) { return input.getShape().size() != 2; });
   const int inputs = std::max<int>(static_cast<int>(tensors.size()), 1);
-  if (auto store = llvm::dyn_cast<attn::StoreOp>(assignment))
+  if (auto store = llvm::dyn_cast<attn::StoreOp>(assignment)) {
     tensors.push_back(attn::findParameter(store->getParentOp(), store.getTensor()));
+    storesNibbles = attn::isNibble(tensors.back().getElement());
+  }
   int widest = 1;
   for (const attn::ParameterAttr tensor : tensors)
     if (tensor.getShape().size() == 2)
@@ -82,7 +84,7 @@ RowLayout::RowLayout(mlir::Operation *assignment, bool aligned, int elements)
   if (!segments.empty()) {
     int leastCost = INT32_MAX;
     for (int candidate = tile::warpSize; candidate >= 2; candidate /= 2) {
-      spread(segments, candidate, vectorBytes / widest, this->aligned);
+      spread(segments, candidate, vectorBytes / widest, this->aligned, storesNibbles);
       if (candidate < tile::warpSize && elementsPerThread(segments) > mostPerThread)
         break;
       // The fragment layout is stored in wider pieces, to which a segment need not be aligned.
@@ -94,7 +96,7 @@ RowLayout::RowLayout(mlir::Operation *assignment, bool aligned, int elements)
         lanes = candidate;
       }
     }
-    spread(segments, lanes, vectorBytes / widest, this->aligned);
+    spread(segments, lanes, vectorBytes / widest, this->aligned, storesNibbles);
   }
 
   const int steps = ceilDiv(heads, column().rowStep());

@@ -31,6 +31,8 @@ struct RowLayout {
   /// Whether rows are contiguous and start on 16-byte boundaries.
   bool aligned;
   int heads;
+  /// Whether the target holds two channels in each byte.
+  bool storesNibbles = false;
   int headsPerWarp = 0;
   /// The threads that share a row.
   int lanes = 1;

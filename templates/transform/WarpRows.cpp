@@ -243,8 +243,25 @@ private:
     for (const auto [index, segment] : llvm::enumerate(segments)) {
       const Val value =
           b_.broadcast(at(store.getValue(), index), typeOf(segment, store.getValue().getType()));
-      b_.scatter(b_.convert(value, target.getElement()), locate(target, leading, valid, segment));
+      if (rows_.storesNibbles)
+        b_.scatter(packNibbles(value),
+                   locate(target, leading, valid, {segment.first / 2, segment.width / 2}));
+      else
+        b_.scatter(b_.convert(value, target.getElement()), locate(target, leading, valid, segment));
     }
+  }
+
+  /// To bytes, with half the columns.
+  Val packNibbles(Val row) const {
+    const auto rounded = [&](Val value) {
+      // The last bit of this sum is worth 1.
+      const Val bits = bitcast(clamp(value, -8.0, 7.0) + 0x1.8p23, b_.i32Type());
+      return select(value == value, bits - 0x4b400000, 0); // NOLINT(misc-redundant-expression)
+    };
+    const std::array<Val, 2> halves = b_.unzip(row);
+    return b_.convert(
+        b_.map([&] { return toF32((rounded(halves[0]) & 15) + rounded(halves[1]) * 16); }),
+        b_.ir().getI8Type());
   }
 
   void accumulate(attn::AccumulateOp op, const Sums &sums) {

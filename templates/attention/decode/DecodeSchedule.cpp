@@ -27,7 +27,13 @@ DecodeSchedule Decode::choose(const Problem &problem) {
   // Every key warp reads all of Q and has a share to merge. Hopper's wide heads are faster with
   // fewer.
   s.keyWarps = 4 / std::max(s.rowWarps, problem.target.isHopper ? s.valueWarps : 1);
-  s.keys = 64;
+  // With half the bytes in a key, a step's fixed costs would show.
+  s.keys = problem.k.hasNibbles && problem.v.hasNibbles && s.keyWarps == 4 ? 128 : 64;
+  // The sums of a wide V leave no registers for the steps of more than 16 keys.
+  if (s.valueWarps > 1 && problem.kCache.steps) {
+    s.keyWarps = std::min(s.keyWarps, 2);
+    s.keys = 32;
+  }
   // More than 32 KiB in flight from each of an SM's two teams makes DRAM slower.
   constexpr int bytesInFlight = 32 << 10;
   s.stages = s.keys * problem.bytesPerKey() < bytesInFlight ? 3 : 2;

@@ -1,6 +1,7 @@
 #include "templates/attention/parts/Problem.h"
 
 #include "dialect/attn/Precision.h"
+#include "dialect/attn/Queries.h"
 
 using namespace mlir;
 
@@ -8,8 +9,52 @@ namespace treadle::templates {
 namespace {
 
 HeadsTensor argumentOf(const char *name, attn::HeadsAttr heads) {
-  return {TensorArgument(name), heads.getStorage(), heads.getElement(),
-          static_cast<int>(heads.getCount()), static_cast<int>(heads.getDim())};
+  const bool hasNibbles = attn::isNibble(heads.getElement());
+  return {TensorArgument(name),
+          heads.getStorage(),
+          hasNibbles ? IntegerType::get(heads.getContext(), 8) : heads.getElement(),
+          static_cast<int>(heads.getCount()),
+          static_cast<int>(heads.getDim()),
+          hasNibbles};
+}
+
+CacheTensors cacheOf(const HeadsTensor &stored, const char *nameOfSteps, DenseI32ArrayAttr steps) {
+  CacheTensors cache{stored};
+  if (steps)
+    cache.steps = {TensorArgument(nameOfSteps), stored.storage,
+                   Float32Type::get(steps.getContext()), stored.heads,
+                   steps.size() == 2 ? steps[1] : 1};
+  cache.groupDim = stored.dim / cache.groups();
+  return cache;
+}
+
+CacheTensors cacheOfKeys(attn::AttentionOp op) {
+  HeadsTensor stored = argumentOf("k", op.getK());
+  stored.dim = static_cast<int>(op.storedKeyDim());
+  CacheTensors cache = cacheOf(stored, "k_steps", op.getKeyStepsAttr());
+  if (const auto rest = op.getKeyRest())
+    cache.rest = {TensorArgument("k_rest"), stored.storage, op.getQ().getElement(), stored.heads,
+                  static_cast<int>(*rest)};
+  return cache;
+}
+
+CacheTensors cacheOfValues(attn::AttentionOp op) {
+  if (!op.getValuesInKeys())
+    return cacheOf(argumentOf("v", op.getV()), "v_steps", op.getValueStepsAttr());
+  CacheTensors slice = cacheOfKeys(op);
+  slice.stored.dim = static_cast<int>(op.getV().getDim());
+  slice.rest.reset();
+  return slice;
+}
+
+/// Whether each group of channels can be a product of its own, from a view of shared memory.
+bool multipliesByGroup(const CacheTensors &cache) {
+  constexpr int mostGroups = 8;
+  const int channels = 16 * cache.stored.channelsPerElement();
+  const int pieces = cache.groupDim / channels;
+  return cache.groups() == 1 ||
+         (cache.groups() <= mostGroups && cache.stored.dim % cache.groupDim == 0 &&
+          cache.groupDim % channels == 0 && (8 % pieces == 0 || pieces % 8 == 0));
 }
 
 } // namespace
@@ -33,18 +78,35 @@ TensorMapShape HeadsTensor::boxesOf(int rows) const {
           .box = {tile::panelWidthBytes / elementBytes(), rows, 1, 1}};
 }
 
+int CacheTensors::bytes() const {
+  const auto bytesOf = [](const HeadsTensor &part) { return part.columns() * part.elementBytes(); };
+  return bytesOf(stored) + (steps ? bytesOf(*steps) : 0) + (rest ? bytesOf(*rest) : 0);
+}
+
+Val CacheTensors::stepAddress(KernelBuilder &b, Val outer, Val row, Val head, Val group) const {
+  const HeadsTensor &tensor = steps.value();
+  const Val first = tensor.rowAddress(b, outer, row, head);
+  return groups() == 1 ? first : first + group * b.param64(tensor.channelStride());
+}
+
 AttentionProblem::AttentionProblem(const Job &job)
     : op(cast<Op>(job.kernel)), target(job.target), hasLongQueries(job.hasLongQueries),
       hasOneTileOfQueries(job.hasOneTileOfQueries), q(argumentOf("q", op.getQ())),
       k(argumentOf("k", op.getK())), v(argumentOf(op.getValuesInKeys() ? "k" : "v", op.getV())),
       out{TensorArgument("out"), q.storage, op.getOutType(), q.heads, v.dim},
       lse{TensorArgument("lse"), q.storage, Float32Type::get(op.getContext()), q.heads, 1},
-      aligned(job.aligned), operandType(attn::operandTypeOf(op)), common(job.common),
+      kCache(cacheOfKeys(op)), vCache(cacheOfValues(op)), aligned(job.aligned),
+      operandType(attn::operandTypeOf(op)), common(job.common),
       wantsPlainSchedule(job.wantsPlainSchedule) {
-  if (!op.getKey().empty())
-    k.storedElement = std::exchange(k.element, operandType);
-  if (!op.getValue().empty())
-    v.storedElement = std::exchange(v.element, operandType);
+  computesK = !op.getKey().empty() || !multipliesByGroup(kCache);
+  computesV = !op.getValue().empty() || !multipliesByGroup(vCache);
+  if (valuesInKeys())
+    computesK = computesV = computesK || computesV;
+  for (auto [tensor, computes] : {std::pair{&k, computesK}, {&v, computesV}})
+    if (computes) {
+      tensor->element = operandType;
+      tensor->hasNibbles = false;
+    }
   if (k.hasPages()) {
     const auto pinned = static_cast<int>(op.getK().getPageSize());
     pageSize = pinned != 0 ? pinned : std::max(job.pageSize, 1);
@@ -73,7 +135,7 @@ std::string_view AttentionProblem::obstacleToWideTemplate() const {
   if (!target.isHopper)
     return "it needs Hopper";
   if (!copiesKeys() || hasNarrowCache())
-    return "it needs K and V in aligned rows of 16 bits, with no clause";
+    return "it needs K and V in aligned rows of 16 bits, with no clause and no k_rest";
   if (v.dim <= 64)
     return "it needs more than 64 channels of V";
   if (!op.keyReductions().empty() || !op.getOutput().getOps<attn::ReduceOp>().empty())
@@ -109,6 +171,9 @@ std::vector<std::string> AttentionProblem::notes() const {
   if (op.computesKeysOrValues())
     return {"A key or value clause is computed by the warps that multiply, each time that a tile "
             "reads its row."};
+  if (computesK || computesV)
+    return {"Steps multiply each element as it is read, which is slow. They would not with up to 8 "
+            "whole groups of 16, 32, 64 or a multiple of 128 bytes."};
   if (aligned)
     return {};
   return {"Rows are not contiguous, or do not start and end on 16-byte boundaries, so they are "
@@ -117,7 +182,7 @@ std::vector<std::string> AttentionProblem::notes() const {
 
 GlobalRows AttentionProblem::rows(KernelBuilder &b, const HeadsTensor &tensor, Val outer, Val row,
                                   Val head, Val valid) const {
-  GlobalRows rows{tensor.rowAddress(b, outer, row, head), valid, tensor.dim};
+  GlobalRows rows{tensor.rowAddress(b, outer, row, head), valid, tensor.columns()};
   if (!aligned)
     rows.step = b.param64(tensor.channelStride());
   return rows;

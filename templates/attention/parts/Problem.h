@@ -19,16 +19,19 @@ struct HeadsTensor {
   mlir::Type element;
   int heads;
   int dim;
-  /// Of K or V with a clause: what memory holds. `element` is then that of the clause's result.
-  mlir::Type storedElement;
+  /// Whether each element is a byte that holds two channels.
+  bool hasNibbles = false;
 
   bool isRagged() const { return storage == attn::Storage::Ragged; }
   bool isPaged() const { return storage == attn::Storage::Paged; }
   bool isIndexed() const { return storage == attn::Storage::Indexed; }
   bool hasPages() const { return isPaged() || isIndexed(); }
   int elementBytes() const { return tile::bytesOf(element); }
-  /// The tensor cores take 16 channels at a time.
-  int paddedDim() const { return roundUp(dim, 16); }
+  int channelsPerElement() const { return hasNibbles ? 2 : 1; }
+  /// The elements of a row.
+  int columns() const { return dim / channelsPerElement(); }
+  /// The tensor cores take 16 elements at a time.
+  int paddedDim() const { return roundUp(dim, 16 * channelsPerElement()); }
 
   Formula address() const { return argument.address(); }
   Formula outerCount() const { return isRagged() ? 1 : argument.shape(0); }
@@ -46,6 +49,25 @@ struct HeadsTensor {
   size_t rowAxis() const { return isRagged() ? 0 : 1; }
 };
 
+/// The arguments that hold K, or V.
+struct CacheTensors {
+  /// `k` or `v` itself, as memory holds it.
+  HeadsTensor stored;
+  /// Its `dim` counts the groups of channels. With one group it may have no such axis.
+  std::optional<HeadsTensor> steps;
+  /// K's last channels, which have no step.
+  std::optional<HeadsTensor> rest;
+  /// The channels of `stored` that share a step.
+  int groupDim;
+
+  /// Whether its elements are the channels, and all there is.
+  bool isPlain() const { return !steps && !rest && !stored.hasNibbles; }
+  int groups() const { return steps ? steps->dim : 1; }
+  /// Of one token and head.
+  int bytes() const;
+  Val stepAddress(KernelBuilder &b, Val outer, Val row, Val head, Val group) const;
+};
+
 struct AttentionProblem {
   using Op = attn::AttentionOp;
   static constexpr int widestPrefillHead = 256;
@@ -58,7 +80,14 @@ struct AttentionProblem {
   mutable Op op;
   const Target &target;
   bool hasLongQueries, hasOneTileOfQueries;
+  /// K and V are as shared memory gets them: in `operandType` if they are computed as they are
+  /// loaded, and else as they are stored. K's `dim` includes that of `k_rest`.
   HeadsTensor q, k, v, out, lse;
+  /// If V is a slice of K, its tensors are K's with fewer channels.
+  CacheTensors kCache, vCache;
+  /// Whether each element is computed as it is loaded: for a clause, or for steps whose groups are
+  /// too many or too odd to be multiplied one by one.
+  bool computesK = false, computesV = false;
   /// Whether rows are contiguous, and start and end on 16-byte boundaries.
   bool aligned;
   /// 0 unless K and V have pages.
@@ -76,9 +105,8 @@ struct AttentionProblem {
   bool valuesInKeys() const { return op.getValuesInKeys(); }
   /// Whether each token has a list of the keys that it visits. A tile then has one token.
   bool listsKeys() const { return op.listsKeys(); }
-  int bytesPerKey() const {
-    return k.dim * k.elementBytes() + (valuesInKeys() ? 0 : v.dim * v.elementBytes());
-  }
+  int bytesPerKey() const { return kCache.bytes() + (valuesInKeys() ? 0 : vCache.bytes()); }
+  bool hasPlainCache() const { return kCache.isPlain() && vCache.isPlain(); }
   bool hasNarrowCache() const { return k.elementBytes() == 1 || v.elementBytes() == 1; }
   Formula batch() const;
   /// The keys that a row of the page table can hold.
@@ -114,8 +142,8 @@ struct AttentionProblem {
   }
   /// The slow paths that every template shares, a sentence each.
   std::vector<std::string> notes() const;
-  /// Whether TMA can load K and V.
-  bool copiesKeys() const { return aligned && !op.computesKeysOrValues(); }
+  /// Whether TMA can load K and V, and they then mean what they hold.
+  bool copiesKeys() const { return aligned && !op.computesKeysOrValues() && hasPlainCache(); }
   /// Whether Q reaches the tensor cores as it is stored.
   bool copiesQuery() const { return aligned && q.element == operandType && op.getQuery().empty(); }
 

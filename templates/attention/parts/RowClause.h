@@ -9,5 +9,9 @@ namespace treadle::templates {
 /// coordinates of its rows, which hold `stored`.
 Val applyRowClause(KernelBuilder &b, Expression clause, Bindings bindings, const GlobalRows &source,
                    mlir::Type stored, Val channels, Layout layout);
+/// The same for rows of `dim` channels that `bindings.storedElement` reads. The clause may be
+/// empty.
+Val applyRowClause(KernelBuilder &b, Expression clause, const Bindings &bindings, Val valid,
+                   int dim, Val channels, Layout layout);
 
 } // namespace treadle::templates

@@ -26,8 +26,11 @@ void TileOrder::checkOrder(const AttentionProblem &problem, int rows, Rules &rul
 int WarpTiling::channelsPerWarp(const AttentionProblem &problem) const {
   if (valueWarps == 1)
     return problem.v.paddedDim();
+  const int panel =
+      tile::panelWidthBytes / problem.v.elementBytes() * problem.v.channelsPerElement();
+  const bool takesGroups = !problem.computesV && problem.vCache.groups() > 1;
   return roundUp(ceilDiv(problem.v.dim, valueWarps),
-                 tile::panelWidthBytes / problem.v.elementBytes());
+                 takesGroups ? std::lcm(panel, problem.vCache.groupDim) : panel);
 }
 
 bool WarpTiling::checkWarps(const AttentionProblem &problem, int teams, Rules &rules) const {

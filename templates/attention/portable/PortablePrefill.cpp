@@ -55,7 +55,10 @@ Description PortablePrefill::describe(const Problem &problem, const Schedule &s)
   Description description{s.rows / s.pack, s.keys, problem.notes()};
   if (problem.target.isHopper)
     description.notes.emplace_back(
-        "Prefill uses mma.sync and not wgmma, because TMA cannot load these rows.");
+        problem.hasPlainCache()
+            ? "Prefill uses mma.sync and not wgmma, because TMA cannot load these rows."
+            : "Prefill uses mma.sync and not wgmma, because the cache has steps, a rest of K or "
+              "i4.");
   return description;
 }
 

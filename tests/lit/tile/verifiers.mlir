@@ -261,6 +261,24 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
 // -----
 
 tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x = builtin.unrealized_conversion_cast to !tile.shared<f16[1, 32] of 8>
+  %a = builtin.unrealized_conversion_cast to !tile.regs<i64[1, 32] threads 32 lanes 32 run 1>
+  %v = builtin.unrealized_conversion_cast to !tile.regs<i1[1, 32] threads 32 lanes 32 run 1>
+  // expected-error @below {{fills a row of 32-bit elements}}
+  tile.copy_words %a, %v, %x : (!tile.regs<i64[1, 32] threads 32 lanes 32 run 1>, !tile.regs<i1[1, 32] threads 32 lanes 32 run 1>, !tile.shared<f16[1, 32] of 8>) -> ()
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x = builtin.unrealized_conversion_cast to !tile.shared<f16[16, 16] of 16>
+  // expected-error @below {{needs its nibbles in i8}}
+  %d = tile.mma %x, %x {nibbles} : (!tile.shared<f16[16, 16] of 16>, !tile.shared<f16[16, 16] of 16>) -> !tile.regs<f32[16, 32] threads 32 lanes 4 run 8>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
   %x = builtin.unrealized_conversion_cast to !tile.shared<f16[16, 16] of 16>
   %r = builtin.unrealized_conversion_cast to !tile.ring<2, 1>
   %i = builtin.unrealized_conversion_cast to i32
