@@ -13,8 +13,12 @@ bool isHeadDType(DType dtype) {
          dtype == DType::E5M2 || dtype == DType::I8;
 }
 
+std::string_view storageOf(const HeadsSpec &heads, bool isIndexed) {
+  return isIndexed ? "indexed" : nameOf(heads.storage);
+}
+
 std::string headsParameter(std::string_view name, const HeadsSpec &heads, bool isIndexed = false) {
-  if (!isHeadDType(heads.dtype))
+  if (!isHeadDType(heads.dtype) && !(heads.dtype == DType::U8 && heads.steps))
     fail(ErrorKind::Argument,
          "'{}' holds {}, but attention takes f16, bf16, e4m3, e5m2 or i8; convert it to bf16 "
          "(bfloat16) or f16 (float16)",
@@ -24,9 +28,21 @@ std::string headsParameter(std::string_view name, const HeadsSpec &heads, bool i
   if (isIndexed && heads.storage != Storage::Paged)
     fail(ErrorKind::Argument, "'indices' are slots of a paged cache, but '{}' is {}", name,
          nameOf(heads.storage));
-  if (isIndexed)
-    return fmt::format("{}: indexed {}[{}, {}]", name, nameOf(heads.dtype), heads.heads, heads.dim);
-  return fmt::format("{}: {}", name, headsType(heads.storage, heads.dtype, heads.heads, heads.dim));
+  return fmt::format("{}: {} {}[{}, {}]", name, storageOf(heads, isIndexed),
+                     elementOfCache(heads.dtype, heads.steps), heads.heads, heads.dim);
+}
+
+void addCacheParts(KernelText &kernel, const AttentionSpec &spec, bool isIndexed) {
+  if (spec.q.steps)
+    fail(ErrorKind::Argument, "only k and v can have steps");
+  for (const auto &[name, heads] : {std::pair{"k", spec.k}, {"v", spec.v}})
+    if (heads.steps && !(spec.valuesInKeys && std::string_view(name) == "v"))
+      kernel.parameters.push_back(
+          fmt::format("{}_steps: {} f32[{}{}]", name, storageOf(heads, isIndexed), heads.heads,
+                      heads.stepGroups == 0 ? "" : fmt::format(", {}", heads.stepGroups)));
+  if (spec.kRestDim != 0)
+    kernel.parameters.push_back(headsParameter(
+        "k_rest", {spec.q.dtype, spec.k.heads, spec.kRestDim, spec.k.storage}, isIndexed));
 }
 
 std::string applyBias(KernelText &kernel, const BiasSpec &bias, int heads, const char *key) {
@@ -175,6 +191,7 @@ Source attentionSource(const AttentionSpec &spec) {
   factors += applyScale(kernel, '/', "out_scale", spec.outScale, spec.q.heads, "q.head");
   if (!factors.empty())
     kernel.body.push_back("output out" + factors);
+  addCacheParts(kernel, spec, isIndexed);
   if (spec.precision == Precision::EightBit)
     kernel.body.emplace_back(R"(precision "8bit")");
   return kernel.source();

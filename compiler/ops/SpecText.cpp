@@ -41,6 +41,10 @@ std::string headsType(Storage storage, DType dtype, int heads, int dim) {
   return fmt::format("{} {}[{}, {}]", nameOf(storage), nameOf(dtype), heads, dim);
 }
 
+std::string_view elementOfCache(DType dtype, bool hasSteps) {
+  return dtype == DType::U8 && hasSteps ? "i4" : nameOf(dtype);
+}
+
 void requirePositive(std::string_view field, double value) {
   if (!std::isfinite(value) || value <= 0)
     fail(ErrorKind::Argument, "{} must be a finite number above 0, but is {}", field, value);

@@ -36,6 +36,9 @@ std::string_view nameOf(Storage storage);
 /// "ragged bf16[8, 128]".
 std::string headsType(Storage storage, DType dtype, int heads, int dim);
 
+/// The name of a cache's elements in a spec. With steps, U8 stands for two i4.
+std::string_view elementOfCache(DType dtype, bool hasSteps);
+
 /// Throws an Error that names `field` unless `value` is finite and above 0.
 void requirePositive(std::string_view field, double value);
 

@@ -37,6 +37,12 @@ struct HeadsSpec {
   int dim = 0;
   Storage storage = Storage::Dense;
   Scale scale = Scale::None; ///< Adds `q_scale`, `k_scale` or `v_scale`.
+  /// Adds `k_steps` or `v_steps`: an f32 tensor of this one's shape less its last axis, with a
+  /// factor for each token and head. The dtype may then be U8, for two i4 in a byte; `dim` counts
+  /// the i4.
+  bool steps = false;
+  /// If not 0, the steps have a last axis of this size, for equal groups of channels.
+  int stepGroups = 0;
 
   auto operator<=>(const HeadsSpec &) const = default;
 };
@@ -106,6 +112,8 @@ struct AttentionSpec {
   Positions qPositions = Positions::None;
   Positions kvPositions = Positions::None;
   Precision precision = Precision::Exact;
+  /// Adds `k_rest`, which holds this many channels of K after those of `k`, in Q's dtype.
+  int kRestDim = 0;
 
   auto operator<=>(const AttentionSpec &) const = default;
 };
@@ -218,6 +226,14 @@ struct CacheWriteSpec {
   Scale vScale = Scale::None; ///< Adds `v_scale`.
   /// Dense puts [batch, seq] in the place of every [tokens].
   Storage storage = Storage::Ragged;
+  /// The steps of each token and head, which are chosen so that its largest channel fills the
+  /// cache's dtype. 1 adds `k_steps` or `v_steps`, f32 [pages, page size, heads]. More add such a
+  /// tensor for each equal group of channels: `k_steps0`, `k_steps1`, ... With steps the cache may
+  /// be U8, for two i4 in a byte.
+  int kSteps = 0;
+  int vSteps = 0;
+  /// Adds `k_last`, [tokens, heads, kRestDim], which is written as it is to the cache `k_rest`.
+  int kRestDim = 0;
 };
 
 /// All that lies between a layer's projections and its attention, in one launch: an RMS norm of
@@ -237,6 +253,9 @@ struct RopeAndCacheWriteSpec {
   Scale qScale = Scale::None; ///< Adds `q_scale`, which Q is divided by.
   Scale kScale = Scale::None; ///< Adds `k_scale`.
   Scale vScale = Scale::None; ///< Adds `v_scale`.
+  /// As in CacheWriteSpec.
+  int kSteps = 0;
+  int vSteps = 0;
 };
 
 TREADLE_API Result<Source> sourceOf(const AttentionSpec &spec);

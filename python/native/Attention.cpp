@@ -15,7 +15,7 @@ namespace {
 constexpr auto names = std::to_array<std::string_view>({
   "q", "k", "v", "alibi_slopes", "bias", "sinks", "q_starts", "q_lens", "kv_starts", "kv_lens",
   "page_table", "indices", "q_positions", "kv_positions",
-  "q_scale", "k_scale", "v_scale", "out", "lse", "out_scale",
+  "q_scale", "k_scale", "v_scale", "k_steps", "v_steps", "k_rest", "out", "lse", "out_scale",
   "window", "scale", "softcap", "max_q_len", "batch_invariant",
   "causal", "out_dtype", "return_lse", "schedule", "stream", "workspace", "backend", "target",
   "check_values", "deterministic", "precision"});
@@ -203,13 +203,46 @@ private:
     spec.q = heads("q"_slot, queries, "q_scale"_slot);
     spec.k = heads("k"_slot, keys, "k_scale"_slot);
     spec.v = heads("v"_slot, keys, "v_scale"_slot);
-    const Tensor &k = tensor("k"_slot);
-    const Tensor &v = tensor("v"_slot);
-    spec.valuesInKeys = spec.v.dim < spec.k.dim && k.data && v.data == k.data &&
-                        v.dtype == k.dtype && v.strides == k.strides &&
-                        std::equal(v.shape.begin(), v.shape.begin() + v.rank - 1, k.shape.begin());
+    describeSteps(spec.k, "k_steps"_slot);
+    describeSteps(spec.v, "v_steps"_slot);
+    if (given("k_rest"_slot)) {
+      spec.kRestDim = heads("k_rest"_slot, keys, "k_scale"_slot).dim;
+      if (spec.kRestDim == 0)
+        refuse("'k_rest' has no channels; pass None");
+    }
+    spec.valuesInKeys = spec.v.dim - spec.kRestDim < spec.k.dim && spec.v.dim <= spec.k.dim &&
+                        startsAlike("k"_slot, "v"_slot) && valuesHaveStepsOfKeys();
     if (spec.valuesInKeys)
-      values["v"_slot] = {};
+      values["v"_slot] = values["v_steps"_slot] = {};
+  }
+
+  /// Whether two tensors are one view, but for the length of its last axis.
+  bool startsAlike(Slot first, Slot second) {
+    const Tensor &a = tensor(first), &b = tensor(second);
+    return a.data && a.data == b.data && a.dtype == b.dtype && a.rank == b.rank &&
+           a.strides == b.strides &&
+           std::equal(a.shape.begin(), a.shape.begin() + std::max(a.rank - 1, 0), b.shape.begin());
+  }
+
+  bool valuesHaveStepsOfKeys() {
+    if (!spec.k.steps || !spec.v.steps)
+      return spec.k.steps == spec.v.steps;
+    if (!startsAlike("k_steps"_slot, "v_steps"_slot))
+      return false;
+    if (spec.k.stepGroups <= 1)
+      return tensor("k_steps"_slot).shape == tensor("v_steps"_slot).shape;
+    return int64_t{spec.k.dim} * spec.v.stepGroups == int64_t{spec.v.dim} * spec.k.stepGroups;
+  }
+
+  void describeSteps(HeadsSpec &heads, Slot slot) {
+    if (!given(slot))
+      return;
+    const Tensor &steps = tensor(slot);
+    heads.steps = true;
+    if (steps.rank == (heads.storage == Storage::Ragged ? 3 : 4))
+      heads.stepGroups = int(std::clamp<int64_t>(steps.shape[steps.rank - 1], 1, greatestInt));
+    if (heads.dtype == DType::U8)
+      heads.dim = int(std::min(2 * int64_t{heads.dim}, greatestInt));
   }
 
   void describeIndices() {

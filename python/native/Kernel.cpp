@@ -30,7 +30,7 @@ void arrange(const Kernel &kernel, const nb::tuple &positional, const nb::dict &
   }
 }
 
-constexpr auto headNames = std::to_array<std::string_view>({"q", "q_rest", "k", "v"});
+constexpr auto headNames = std::to_array<std::string_view>({"q", "q_rest", "k", "k_rest", "v"});
 
 bool isCastByAutocast(const ParameterInfo &parameter) {
   return !parameter.written && sizeOf(parameter.dtypes.front()) == 2 &&

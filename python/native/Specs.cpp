@@ -113,17 +113,22 @@ Positions positionsNamed(Name name) {
   return oneOf<Positions>("the kind of positions", name.value_or("none"), names);
 }
 
-HeadsSpec headsSpec(std::string_view dtype, int heads, int dim, std::string_view layout,
-                    Name scale) {
+HeadsSpec headsSpec(std::string_view dtype, int heads, int dim, std::string_view layout, Name scale,
+                    std::optional<int> steps) {
   constexpr auto names = std::to_array<std::string_view>({"dense", "ragged", "paged"});
-  return {dtypeNamed(dtype), heads, dim, oneOf<Storage>("a layout", layout, names),
-          scaleNamed(scale)};
+  return {dtypeNamed(dtype),
+          heads,
+          dim,
+          oneOf<Storage>("a layout", layout, names),
+          scaleNamed(scale),
+          steps.has_value(),
+          steps.value_or(0)};
 }
 
 Source attentionSource(const HeadsSpec &q, const HeadsSpec &k, const HeadsSpec &v,
                        bool valuesInKeys, bool causal, bool window, bool softcap, Name alibi,
                        Name sinks, Name outDType, Name outScale, Name indices, Name qPositions,
-                       Name kvPositions, std::string_view precision) {
+                       Name kvPositions, std::string_view precision, int kRestDim) {
   constexpr auto alibis = std::to_array<std::string_view>({"none", "heads", "requests"});
   constexpr auto lists = std::to_array<std::string_view>({"none", "tokens", "requests"});
   return sourceOf(AttentionSpec{.q = q,
@@ -141,23 +146,27 @@ Source attentionSource(const HeadsSpec &q, const HeadsSpec &k, const HeadsSpec &
                                     oneOf<SlotLists>("'indices'", indices.value_or("none"), lists),
                                 .qPositions = positionsNamed(qPositions),
                                 .kvPositions = positionsNamed(kvPositions),
-                                .precision = precisionNamed(precision)})
+                                .precision = precisionNamed(precision),
+                                .kRestDim = kRestDim})
       .value();
 }
 
 Source cacheWriteSource(std::string_view dtype, bool dense, int heads, int dim, int valueDim,
-                        Name cacheDType, Name kScale, Name vScale) {
+                        Name cacheDType, Name kScale, Name vScale, int kSteps, int vSteps,
+                        int kRestDim) {
   return sourceOf(CacheWriteSpec{dtypeNamed(dtype), heads, dim, valueDim, optionalDType(cacheDType),
-                                 scaleNamed(kScale), scaleNamed(vScale), storageOf(dense)})
+                                 scaleNamed(kScale), scaleNamed(vScale), storageOf(dense), kSteps,
+                                 vSteps, kRestDim})
       .value();
 }
 
 Source ropeAndCacheWriteSource(const RopeSpec &rope, int valueDim, Name cacheDType, Name kScale,
-                               Name vScale, Name qOutDType, Name qScale, Name qNorm, Name kNorm) {
+                               Name vScale, int kSteps, int vSteps, Name qOutDType, Name qScale,
+                               Name qNorm, Name kNorm) {
   return sourceOf(RopeAndCacheWriteSpec{rope, valueDim, optionalDType(cacheDType),
                                         optionalDType(qOutDType), optionalDType(qNorm),
                                         optionalDType(kNorm), scaleNamed(qScale),
-                                        scaleNamed(kScale), scaleNamed(vScale)})
+                                        scaleNamed(kScale), scaleNamed(vScale), kSteps, vSteps})
       .value();
 }
 

@@ -63,6 +63,9 @@ def attention(
     q_scale: float | Array | None = None,
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
+    k_steps: Array | None = None,
+    v_steps: Array | None = None,
+    k_rest: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
     out_scale: float | Array | None = None,
@@ -88,6 +91,7 @@ def attention(
 
     A score is scaled, soft-capped, biased and masked, in that order. `causal` is aligned
     bottom-right, and `window=W` keeps keys less than W positions from the query. A row that sees
-    no key gives 0. An 8-bit tensor means `stored * scale`. `precision="8bit"` lets the tensor
-    cores multiply in 8 bits. docs/python.md has every argument.
+    no key gives 0. An 8-bit tensor means `stored * scale`. `k_steps` and `v_steps` are such
+    factors for each token and head, and beside them uint8 holds two int4. `precision="8bit"` lets
+    the tensor cores multiply in 8 bits. docs/python.md has every argument.
     """

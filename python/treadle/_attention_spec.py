@@ -53,6 +53,11 @@ class AttentionSpec:
     v_scale: ScaleKind = None
     out_scale: ScaleKind = None
     precision: Literal["exact", "8bit"] = "exact"
+    #: True for a step for each token and head, or the size of their last axis of groups.
+    k_steps: bool | int = False
+    v_steps: bool | int = False
+    #: Its channels, which `dim` includes.
+    k_rest: int = 0
 
     def compile(self, *, backend: str | None = None, target: str | None = None) -> Kernel:
         """The kernel that such calls of `attention` run, so preparing it prepares them."""
@@ -68,16 +73,24 @@ class AttentionSpec:
                 raise ArgumentError(f"'{name}' must be a str, not {type(value).__name__}")
             return value
 
+        def steps(name: str) -> int | None:
+            value = getattr(self, name)
+            return (0 if value else None) if isinstance(value, bool) else size(name) or None
+
+        rest = size("k_rest")
         heads, dim, q_dtype = size("heads"), size("dim"), dtype_name(self.dtype, "dtype")
         kv, kv_layout = (dtype("kv_dtype") or q_dtype, size("kv_heads", heads)), kind("kv_layout")
+        keys = kv_layout or "", kind("k_scale"), steps("k_steps")
+        values = kv_layout, kind("v_scale"), steps("v_steps")
         source = _native.attention_source(
-            _native.heads_spec(q_dtype, heads, dim, kind("q_layout") or "", kind("q_scale")),
-            _native.heads_spec(*kv, dim, kv_layout or "", kind("k_scale")),
-            _native.heads_spec(*kv, size("v_dim", dim), kv_layout, kind("v_scale")),
+            _native.heads_spec(q_dtype, heads, dim, kind("q_layout") or "", kind("q_scale"), None),
+            _native.heads_spec(*kv, dim - rest, *keys),
+            _native.heads_spec(*kv, size("v_dim", dim), *values),
             *map(bool, (self.values_in_keys, self.causal, self.window, self.softcap)),
             *(kind("alibi_slopes"), dtype("sinks"), dtype("out_dtype"), kind("out_scale")),
             *(kind("indices"), kind("q_positions"), kind("kv_positions")),
             kind("precision") or "exact",
+            rest,
         )
         return Kernel(Recipe.of(source), backend, target)
 

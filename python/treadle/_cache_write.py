@@ -30,6 +30,23 @@ def _scale(name: str, value: Any, arguments: dict[str, Any]) -> str | None:
     return "tensor" if arguments[name].shape[0] == 1 else "heads"
 
 
+def _steps(name: str, value: Array | None, arguments: dict[str, Any]) -> int:
+    """Adds them to the arguments, and gives their number for each token and head."""
+    if value is None:
+        return 0
+    shape = describe(name, value, "[pages, page_size, heads]", "[pages, page_size, heads, groups]")[
+        0
+    ]
+    groups = operator.index(shape[3]) if len(shape) == 4 else 1
+    if groups == 0:
+        raise ArgumentError(f"'{name}' has no groups")
+    if groups == 1:
+        arguments[name] = value if len(shape) == 3 else value[..., 0]
+    else:
+        arguments |= {f"{name}{group}": value[..., group] for group in range(groups)}
+    return groups
+
+
 def _bind_cache(
     v: Array | None,
     k_cache: Array,
@@ -37,6 +54,8 @@ def _bind_cache(
     slots: Array,
     k_scale: Scale,
     v_scale: Scale,
+    k_steps: Array | None,
+    v_steps: Array | None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The op spec's fields from the head dim of V on, and the arguments for them."""
     if (v is None) != (v_cache is None):
@@ -49,7 +68,8 @@ def _bind_cache(
         if dim == 0:
             raise ArgumentError("'v' has no channels; pass None for it and for 'v_cache'")
     kinds = _scale("k_scale", k_scale, arguments), _scale("v_scale", v_scale, arguments)
-    return (dim, dtype, *kinds), arguments
+    steps = _steps("k_steps", k_steps, arguments), _steps("v_steps", v_steps, arguments)
+    return (dim, dtype, *kinds, *steps), arguments
 
 
 @remembered
@@ -67,6 +87,9 @@ def write_cache(
     *,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    k_steps: Array | None = None,
+    v_steps: Array | None = None,
+    k_rest: Array | None = None,
     stream: Any = None,
     backend: str | None = None,
     target: str | None = None,
@@ -76,10 +99,22 @@ def write_cache(
     They are `[tokens, heads, dim]` with `slots` `[tokens]`, or `[batch, seq, heads, dim]` with
     `[batch, seq]`. The caches are `[pages, page_size, heads, dim]`. A slot outside them, such as
     -1, is skipped. What is stored is the value over its scale, in the caches' dtype.
+
+    `k_steps` and `v_steps`, f32 `[pages, page_size, heads]` or with a last axis of groups, are
+    written too: each is chosen so that its channels fill the caches' dtype, which may then be uint8
+    for two int4. `k_rest` is a cache that takes the last channels of K as they are.
     """
     shape, dtype = describe("k", k, *_LAYOUTS)
-    fields, arguments = _bind_cache(v, k_cache, v_cache, slots, k_scale, v_scale)
-    recipe = Recipe(*_recipe(dtype, len(shape) == 4, *map(operator.index, shape[-2:]), *fields))
+    fields, arguments = _bind_cache(v, k_cache, v_cache, slots, k_scale, v_scale, k_steps, v_steps)
+    heads, dim = map(operator.index, shape[-2:])
+    rest = 0
+    if k_rest is not None:
+        rest = operator.index(describe("k_rest", k_rest, "[pages, page_size, heads, dim]")[0][-1])
+        if not 0 < rest < dim:
+            raise ArgumentError(f"'k_rest' must have some of the {dim} channels of k, not {rest}")
+        arguments |= {"k_rest": k_rest, "k_last": k[..., dim - rest :]}
+        k = k[..., : dim - rest]
+    recipe = Recipe(*_recipe(dtype, len(shape) == 4, heads, dim - rest, *fields, rest))
     launch(Kernel(recipe, backend, target), k=k, **arguments, stream=stream)
 
 
@@ -105,6 +140,8 @@ def rope_and_write_cache(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    k_steps: Array | None = None,
+    v_steps: Array | None = None,
     q_dtype: Any = None,
     inplace: bool = False,
     stream: Any = None,
@@ -117,7 +154,7 @@ def rope_and_write_cache(
     Q is divided by `q_scale`, and has `q_dtype`. With `inplace` it overwrites `q`, but never `k`.
     """
     describe("k", k, *_LAYOUTS)
-    fields, arguments = _bind_cache(v, k_cache, v_cache, slots, k_scale, v_scale)
+    fields, arguments = _bind_cache(v, k_cache, v_cache, slots, k_scale, v_scale, k_steps, v_steps)
     fields += (
         None if q_dtype is None else dtype_name(q_dtype, "q_dtype"),
         _scale("q_scale", q_scale, arguments),

@@ -242,7 +242,7 @@ def attention(
     keys = keys if arguments.get("page_table") is None else "paged"
     if isinstance(indices := arguments.get("indices"), Tensor):
         queries, keys = "ragged" if arguments["q"].ndim == 3 else queries, "indexed"
-    axes = _shard_spec.attention_axes(queries, keys)
+    axes = _shard_spec.attention_axes(queries, keys, parts=_shard_spec.PARTS_OF_CACHE)
     if isinstance(indices, Tensor) and indices.ndim == 3:
         axes.append(Axis("indices", 0, REQUEST, "declared"))
     elif isinstance(indices, Tensor):  # `[tokens, k]` has no axis of requests to split.

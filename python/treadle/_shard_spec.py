@@ -6,11 +6,14 @@ coordinate gets the shard's start added, so that the spec means what it did for 
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 REQUEST = "request"
 #: The parameter that a rewritten spec may gain. Batch sizes stay out of the text.
 FIRST_REQUEST = "first_request_of_shard"
+#: With a storage kind, these parameters of attention lie as K does.
+PARTS_OF_CACHE = "k_steps", "v_steps", "k_rest"
 
 _COMMENT = re.compile(r"#[^\r\n]*")
 _PARAMETER = re.compile(
@@ -136,11 +139,12 @@ class KernelText:
 kernel_text = functools.lru_cache(maxsize=256)(KernelText)
 
 
-def attention_axes(queries: str, keys: str, *results: str) -> list[Axis]:
-    """Those of the arguments that every attention kernel has, given the storage kinds."""
+def attention_axes(queries: str, keys: str, *results: str, parts: Sequence[str] = ()) -> list[Axis]:
+    """Those of the arguments that every attention kernel has, given the storage kinds; and of the
+    `parts` of its cache."""
     axes = []
-    for name in "q", "k", "v", "out", "lse", *results:
-        storage, head = (keys, "k.head") if name in ("k", "v") else (queries, "q.head")
+    for name in "q", "k", "v", "out", "lse", *results, *parts:
+        storage, head = (keys, "k.head") if name in ("k", "v", *parts) else (queries, "q.head")
         axes.append(Axis(name, _HEAD_AXES[storage], head, "heads"))
         axes += [Axis(name, 0, REQUEST, "heads")] if storage == "dense" else []
     if "ragged" in (queries, keys):  # Starts count from the first token of the whole batch.
@@ -159,7 +163,8 @@ def axes_of(source: str | bytes, name: str) -> tuple[tuple[tuple[Any, ...], ...]
     if kernel.is_attention:
         queries, keys = (str(kernel.parameters[name].storage) for name in "qk")
         results = re.findall(r"\bresult\s+(\w+)\s*=(?!=)", kernel.text[slice(*kernel.body)])
-        axes = attention_axes(queries, keys, *results) + [
+        parts = {axis.argument for axis in axes if axis.kind == "heads"} & {*PARTS_OF_CACHE}
+        axes = attention_axes(queries, keys, *results, parts=sorted(parts)) + [
             axis for axis in axes if axis.kind != "heads"
         ]
     reads_head = any(coordinate == "head" for _, coordinate in kernel.coordinates())

@@ -219,4 +219,5 @@ def attention_result(arguments: dict[str, Any], name: str, like: Tensor) -> Tens
         return like.new_empty(q.shape[:-1], dtype=torch.float32)
     wide = [x.dtype for x in (q, v) if x.dtype.itemsize == 2] + [torch.bfloat16]
     dtype = getattr(torch, FRAMEWORK_NAMES[named]) if named else wide[0]
-    return like.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    dim = v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)  # A byte holds two int4.
+    return like.new_empty((*q.shape[:-1], dim), dtype=dtype)
