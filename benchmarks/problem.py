@@ -129,7 +129,8 @@ class Problem:
         return self.setup.indices([0, *accumulate(lengths)])
 
     def treadle(self, options: Options, queries: str = "dense", keys: str = "dense") -> Run:
-        out = self.q.new_full((*self.q.shape[:2], self.v.shape[2]), math.nan)
+        dtype = self.q.dtype if self.q.itemsize == 2 else torch.bfloat16
+        out = self.q.new_full((*self.q.shape[:2], self.v.shape[2]), math.nan, dtype=dtype)
         arguments: dict[str, Any] = dict(self.variant.arguments)
         if queries == "dense":
             arguments |= {"q": self.dense(self.q), "out": self.dense(out)}

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,31 @@ def wall_microseconds(call: Callable[[], Any], calls: int = 1) -> float:
         synchronize()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)
+
+
+class Stopwatch:
+    """Adds up stretches of the GPU's time, and lets it work on without a pause."""
+
+    def __init__(self) -> None:
+        self._stretches: list[Callable[[], float]] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not torch.cuda.is_initialized():
+            began = time.perf_counter()
+            yield
+            seconds = time.perf_counter() - began
+            self._stretches.append(lambda: 1e6 * seconds)
+            return
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        start.record()
+        yield
+        end.record()
+        self._stretches.append(lambda: 1e3 * start.elapsed_time(end))
+
+    def microseconds(self) -> float:
+        synchronize()
+        return sum(stretch() for stretch in self._stretches)
 
 
 def host_microseconds(call: Callable[[], Any], rounds: int = 25, calls: int = 100) -> float:

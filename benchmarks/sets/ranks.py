@@ -1,5 +1,6 @@
 """Context parallelism, with one device playing the ranks of a ring in turn. Both passes."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 import treadle
 from benchmarks.case import Cases, Contender, Options, Run, Setup, Workload
 from benchmarks.problem import Problem
-from benchmarks.timing import wall_microseconds
+from benchmarks.timing import Stopwatch
 from benchmarks.variants import CAUSAL
 from treadle.distributed._group import Group, Transfer
 from treadle.distributed._keywords import KeywordVariant
@@ -18,16 +19,19 @@ from treadle.distributed._ring import Ring
 from treadle.distributed._shards import joined, shard_of
 
 _RANKS = 8
+#: They follow each other with no pause, so that all run at the clock of a GPU under load.
+_ROUNDS = 3
 
 #: What each rank sent in each of its transfers, the last time that it ran.
 _Mail = dict[tuple[int, int], Sequence[Tensor]]
 
 
 class _Rank(Group):
-    """A transfer is a copy on the device, and is part of the rank's time."""
+    """A transfer is a copy on the device, and is timed apart."""
 
     def __init__(self, rank: int, mail: _Mail, whole: Sequence[Tensor], options: Options) -> None:
         self.rank, self.size, self._mail, self._transfers = rank, _RANKS, mail, 0
+        self.copying = Stopwatch()
         self._shards = [shard_of(x, rank, _RANKS, 1) for x in whole]
         _, length, heads, dim = whole[0].shape
         launches = {"backend": None, "target": options.get("target")}
@@ -42,16 +46,28 @@ class _Rank(Group):
         self._transfers += 1
         self._mail[self.rank, self._transfers] = sent
         coming = self._mail.get((self.neighbour(-distance), self._transfers), ())
-        for target, source in zip(received, coming, strict=False):
-            target.copy_(source)
+        with self.copying.running():
+            for target, source in zip(received, coming, strict=False):
+                target.copy_(source)
         return Transfer([])
 
-    def run(self) -> list[Tensor]:
-        self._transfers = 0
+    def run(self, copying: Stopwatch) -> list[Tensor]:
+        self._transfers, self.copying = 0, copying
         q, k, v, d_out = self._shards
         out, lse, kept = self._ring.forward(q, k, v, {}, q.dtype)
         gradients = self._ring.backward(kept, (d_out, torch.zeros_like(lse)), {}, "qkv")
         return [out, *(gradients[name].to(q.dtype) for name in "qkv")]
+
+
+def _kernel_times(parts: Sequence[Callable[[Stopwatch], Any]]) -> list[float]:
+    """The median of each part over the rounds, without the time on the watch that it is given."""
+    watches = [[(Stopwatch(), Stopwatch()) for _ in parts] for _ in range(1 + _ROUNDS)]
+    for of_round in watches:
+        for part, (whole, left_out) in zip(parts, of_round, strict=True):
+            with whole.running():
+                part(left_out)
+    times = [[whole.microseconds() - out.microseconds() for whole, out in row] for row in watches]
+    return [statistics.median(of_part) for of_part in zip(*times[1:], strict=True)]
 
 
 def _workload(setup: Setup) -> Workload:
@@ -77,10 +93,12 @@ def _workload(setup: Setup) -> Workload:
         ranks = [_Rank(rank, mail, whole, options) for rank in range(_RANKS)]
 
         def call() -> list[Tensor]:
-            return [joined(x, 1) for x in zip(*[rank.run() for rank in ranks], strict=True)]
+            return [
+                joined(x, 1) for x in zip(*[rank.run(Stopwatch()) for rank in ranks], strict=True)
+            ]
 
         def timer(_: Any) -> float:
-            return total([wall_microseconds(rank.run) for rank in ranks])
+            return total(_kernel_times([rank.run for rank in ranks]))
 
         # One round posts the keys, and the next the gradients that depend on them.
         call()
@@ -89,7 +107,9 @@ def _workload(setup: Setup) -> Workload:
 
     contenders: dict[str, Contender] = {
         "treadle": partial(in_turn, sum),
-        "unsharded": lambda options: Run(unsharded, error, wall_microseconds),
+        "unsharded": lambda options: Run(
+            unsharded, error, lambda call: _kernel_times([lambda _: call()])[0]
+        ),
         "all-as-the-slowest": partial(in_turn, lambda times: _RANKS * max(times)),
     }
     return Workload(contenders, flops=3.5 * problem.flops, precompile=False)

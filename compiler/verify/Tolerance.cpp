@@ -1,6 +1,6 @@
 #include "compiler/verify/Tolerance.h"
 
-#include "dialect/attn/Precision.h"
+#include "compiler/verify/ErrorSum.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -15,22 +15,6 @@ constexpr double f32Error = 0x1p-21;
 
 /// Of the steps of a term, among which may be the exponential of a number up to 88.
 constexpr double termRounding = 0x1p-17;
-
-/// A sum of errors whose signs are independent.
-class ErrorSum {
-public:
-  void add(double bound) {
-    total_ += std::abs(bound);
-    squares_ += bound * bound;
-  }
-  double typical() const { return std::sqrt(squares_); }
-  /// A rounding error is uniform within its bound, so this is at least 6 standard deviations.
-  double bound() const { return std::min(total_, 3.5 * typical()); }
-
-private:
-  double total_ = 0;
-  double squares_ = 0;
-};
 
 double roundingIn(mlir::Region &region, double ofTanh = attn::tanhError) {
   bool hasTanh = !region.getOps<mlir::math::TanhOp>().empty();
@@ -77,6 +61,8 @@ ErrorModel::ErrorModel(attn::AttentionOp kernel)
   outputMixesChannels_ = !kernel.getOutput().getOps<attn::ReduceOp>().empty();
   queryRounding_ = roundingOf(kernel.getQuery()) + roundingOf(kernel.getKey());
   valueRounding_ = roundingOf(kernel.getValue());
+  if (kernel.getEightBit())
+    eightBitProducts_.emplace(kernel);
 }
 
 double ErrorModel::dotError(const AttentionRow &row, size_t key) const {
@@ -87,7 +73,7 @@ double ErrorModel::dotError(const AttentionRow &row, size_t key) const {
   // Tensor cores truncate as they accumulate, once for every 16 channels.
   double accumulation = 0x1p-23 * (4 + static_cast<double>(dim) / 16);
   return accumulation * (std::abs(row.dots[key]) + products.bound()) +
-         queryRounding_ * products.bound();
+         queryRounding_ * products.bound() + (eightBits_ ? eightBits_->dots[key] : 0);
 }
 
 double ErrorModel::logitError(const AttentionRow &row, size_t key) const {
@@ -157,9 +143,15 @@ std::vector<double> ErrorModel::errorsByRowValues(const AttentionRow &row) const
 }
 
 ErrorModel::RowErrors ErrorModel::errorsOf(const AttentionRow &row) const {
+  if (eightBitProducts_ && !eightBits_) {
+    ErrorModel ofRow = *this;
+    ofRow.valueRounding_ += ofRow.eightBits_.emplace(*eightBitProducts_, row).valueRounding;
+    return ofRow.errorsOf(row);
+  }
   size_t dim = row.sums.size();
   auto keys = static_cast<double>(row.weights.size());
-  double weightRounding = halfUlp(operandType_, 1) + f32Error + 0x1p-24 * keys / 16;
+  double weightRounding = halfUlp(operandType_, 1) + f32Error + 0x1p-24 * keys / 16 +
+                          (eightBits_ ? eightBits_->weightRounding : 0);
   double heaviest = row.weights.empty() ? 0 : std::ranges::max(row.weights);
   // Kernels scale the heaviest weight to about 1, and what is far below it underflows.
   double underflow = heaviest * std::max(halfUlp(operandType_, 0), 0x1p-125);
@@ -175,11 +167,15 @@ ErrorModel::RowErrors ErrorModel::errorsOf(const AttentionRow &row) const {
     double error =
         fromLogit + weight * (weightRounding + valueRounding_) + std::min(weight, underflow);
     error = error * std::abs(row.factorOf(key)) + factorError(row, key, underflow);
+    const double whole = weight * std::abs(row.factorOf(key));
+    if (eightBits_)
+      error += std::min(whole, eightBits_->weightUnderflow);
     for (size_t channel = 0; channel < dim; ++channel)
-      ofChannel[channel].add(error * row.values[key * dim + channel]);
+      ofChannel[channel].add(error * std::abs(row.values[key * dim + channel]) +
+                             (eightBits_ ? whole * eightBits_->valueUnderflow : 0));
   }
   // Errors that every weight shares, or that reach the denominator, scale the whole sum.
-  double shared = weightRounding + errors.lse;
+  double shared = weightRounding + errors.lse + (eightBits_ ? eightBits_->valueRounding : 0);
   // Far below a sink, the factor on all weights is flushed to 0. With slack they are below 2^9.
   if (heaviest < 0x1p-126 * 0x1p9)
     shared += 1;

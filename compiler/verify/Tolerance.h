@@ -1,8 +1,7 @@
 // How far rounding alone can move attention's results from the reference's.
 #pragma once
 
-#include "compiler/reference/Reference.h"
-#include "dialect/attn/Attn.h"
+#include "compiler/verify/EightBitErrors.h"
 
 namespace treadle::compiler {
 
@@ -10,7 +9,7 @@ namespace treadle::compiler {
 double halfUlp(DType dtype, double magnitude);
 
 /// A kernel rounds its weights, and computed queries, keys and values, to a 16-bit type. All else
-/// is f32, where only `tanh` is much worse than a rounding.
+/// is f32, where only `tanh` is much worse than a rounding. `precision "8bit"` adds more.
 class ErrorModel {
 public:
   explicit ErrorModel(attn::AttentionOp kernel);
@@ -49,6 +48,9 @@ private:
   double queryRounding_ = 0, valueRounding_ = 0;
   double scoreRounding_ = 0;
   double outputRounding_ = 0;
+  std::optional<attn::EightBitProducts> eightBitProducts_;
+  /// Only in the copy that `errorsOf` makes for its row.
+  std::optional<EightBitErrors> eightBits_;
 };
 
 } // namespace treadle::compiler

@@ -18,6 +18,8 @@ bool jumps(Operation &op) {
              math::TruncOp, math::RoundEvenOp>(op);
 }
 
+bool isByte(Type element) { return element.getIntOrFloatBitWidth() == 8; }
+
 } // namespace
 
 OpSet opsAfterSums(Block &block) {
@@ -47,6 +49,29 @@ Type operandTypeOf(AttentionOp kernel) {
       return heads.getElement();
   // Every 8-bit value is exact in both types, and f16 gives more precise weights.
   return Float16Type::get(kernel.getContext());
+}
+
+bool multipliesAsStored(AttentionOp kernel) {
+  const Type q = kernel.getQ().getElement(), k = kernel.getK().getElement();
+  return isByte(q) && isByte(k) && q.isInteger() == k.isInteger() && kernel.getQuery().empty() &&
+         !kernel.getQueryRest();
+}
+
+EightBitProducts::EightBitProducts(AttentionOp kernel)
+    : roundsKeysAndValues(!isByte(kernel.getK().getElement()) ||
+                          !isByte(kernel.getV().getElement())),
+      q(kernel.getQ().getElement()), k(kernel.getK().getElement()), v(kernel.getV().getElement()) {
+  const Type e4m3 = Float8E4M3FNType::get(kernel.getContext());
+  if (roundsKeysAndValues) {
+    k = IntegerType::get(kernel.getContext(), 8);
+    v = e4m3;
+  }
+  roundsQueries = roundsKeysAndValues || !multipliesAsStored(kernel);
+  if (roundsQueries)
+    q = k.isInteger() ? k : e4m3;
+  // Weights in whole steps would lose the small ones, and V in e4m3 its own precision.
+  if (v.isInteger())
+    v = {};
 }
 
 double tanhErrorInScore(AttentionOp kernel) {

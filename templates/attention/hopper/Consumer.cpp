@@ -1,4 +1,5 @@
 #include "templates/attention/hopper/HopperPrefill.h"
+#include "templates/attention/hopper/SlicedProduct.h"
 #include "templates/attention/parts/Weights.h"
 
 namespace treadle::templates {
@@ -6,12 +7,12 @@ namespace {
 
 class Consumer {
 public:
-  Consumer(const Pipeline &pipeline, Val warp)
+  Consumer(const Pipeline &pipeline, Val warp, int registers)
       : p_(pipeline), b_(pipeline.b), problem_(pipeline.problem), schedule_(pipeline.schedule),
         turns_(b_, schedule_.pingPong ? schedule_.consumers() : 1, warp / warpsPerGroup),
         firstGroupBarrier_(b_.reserveBarriers(schedule_.consumers())), warp_(warp),
         group_(warp / warpsPerGroup), tileCursor_(b_), cursor_(b_), block_{b_.i32(0)},
-        weights_(b_, problem_, warpRows, schedule_.slack) {}
+        weights_(b_, problem_, warpRows, schedule_.slack), registers_(registers) {}
 
   void run() {
     turns_.begin();
@@ -32,19 +33,17 @@ private:
   /// ptxas moves the wait for O above the exponentials, to mix them with the conversions. Keeping
   /// it below them measured 2% slower.
   void step(const QueryRows &rows, const Scoring &ofTile) {
-    const Val pendingS = startQK();
-    const Val pendingO = startPV();
-    turns_.pass();
+    const auto [pendingS, pendingO] = startProducts(true);
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
-    const Val S = finishQK(pendingS);
+    const Val S = scoring.restore(finishQK(pendingS));
     if (schedule_.speculative) {
       O_ = finishPV(pendingO);
       P_ = weights_.plain().weighSpeculatively(S, firstKey(), block_.masked(), scoring, rows.valid,
                                                P_);
     } else {
-      const Val P = weights_.weigh(S, firstKey(), block_.masked(), scoring);
+      const ScaledWeights weights = weigh(S, scoring, false);
       O_ = finishPV(pendingO);
-      P_ = b_.convert(scoring.thin(P, firstKey()), problem_.operandType);
+      keep(weights, scoring);
     }
     O_ = weights_.rescale(O_);
     endStep();
@@ -52,24 +51,24 @@ private:
 
   /// A tile's first step, beside the last product and the epilogue of the `finished` tile, if any.
   void firstStep(const QueryTile &tile, const TileMessage *finished) {
-    if (!problem_.copiesQuery())
+    if (!p_.copiesQuery())
       p_.computeQuery(tile, tileCursor_, warp_, firstGroupBarrier_ + group_);
-    const Scoring ofTile = scoringOf(rowsOf(tile));
-    const Val pendingS = startQK();
-    const Val pendingO = finished ? startPV() : Val();
-    turns_.pass();
+    const Scoring ofTile = scoringOf(tile, rowsOf(tile));
+    const auto [pendingS, pendingO] = startProducts(finished != nullptr);
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
     const Weights earlier =
         std::exchange(weights_, Weights(b_, problem_, warpRows, schedule_.slack));
-    Val P = finishQK(pendingS);
+    ScaledWeights weights{scoring.restore(finishQK(pendingS))};
+    if (weighsBytes())
+      weights.gain = b_.splat(0.0, warpRows, 1, fragment);
     // Beside a `weights` region, the branch would spill registers.
     b_.when(
         problem_.op.getWeights().empty() ? hasRows(tile) : b_.boolean(true),
-        {P, weights_.variables()},
-        [&] { P = weights_.weigh(P, firstKey(), block_.masked(), scoring, true); },
+        {weights.P, weighsBytes() ? weights.gain : Variables(), weights_.variables()},
+        [&] { weights = weigh(weights.P, scoring, true); },
         [&] { p_.matrices.skip(warp_, cursor_); });
     const Val earlierO = finished ? finishPV(pendingO) : Val();
-    P_ = b_.convert(scoring.thin(P, firstKey()), problem_.operandType);
+    keep(weights, scoring);
     if (finished)
       write(*finished, earlier, earlierO);
     O_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
@@ -87,7 +86,7 @@ private:
     turns_.pass();
     b_.barrier(firstGroupBarrier_ + group_, tile::warpgroupSize);
     releaseKeys();
-    p_.v.ready[cursor_.previous()].release(tile::warpgroupSize);
+    releaseValues();
     endStep();
   }
 
@@ -97,7 +96,7 @@ private:
         {cursor_.variables(), block_.word}, [&] { return isIdle && !block_.isLast(); },
         [&] { skipStep(); });
     const QueryRows rows = rowsOf(tile);
-    const Scoring scoring = scoringOf(rows);
+    const Scoring scoring = scoringOf(tile, rows);
     b_.loop(running(), [&] { return !block_.isLast(); }, [&] { step(rows, scoring); });
   }
 
@@ -109,7 +108,7 @@ private:
         [&] {
           firstStep(next.tile, nullptr);
           laterSteps(next.tile);
-          write(next, weights_, finishPV(startPV()));
+          write(next, weights_, lastProduct());
           tileCursor_.advance();
           next = p_.queries[tileCursor_].wait();
         });
@@ -120,7 +119,9 @@ private:
   void runOverlapped() {
     TileMessage earlier = p_.queries.filler();
     TileMessage next = earlier;
-    P_ = b_.convert(b_.splat(0.0, warpRows, schedule_.keys, fragment), problem_.operandType);
+    P_ = asOperand(b_.splat(0.0, warpRows, schedule_.keys, fragment));
+    if (weighsBytes())
+      gain_ = b_.splat(0.0, warpRows, 1, fragment);
     O_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
     b_.loop(
         {earlier.variables(), next.variables(), tileCursor_.variables(), running()},
@@ -136,38 +137,103 @@ private:
         });
   }
 
-  Val startQK() {
+  /// In this warpgroup's turn. If V is taken in slices, O is complete when this returns.
+  std::pair<Val, Val> startProducts(bool withValues) {
     block_ = p_.k.ready[cursor_].wait().block;
     const Val Q =
         b_.viewRows(p_.queries[tileCursor_].tile(), group_ * warpgroupRows, warpgroupRows);
+    const auto startQK = [&] { return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile()); };
+    if (!withValues || !isSliced()) {
+      turns_.take();
+      const Val pendingS = startQK();
+      const Val pendingO = withValues ? startPV() : Val();
+      turns_.pass();
+      return {pendingS, pendingO};
+    }
+    SlicedProduct product = slicedProduct();
     turns_.take();
-    return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile());
+    product.start(schedule_.slice);
+    product.makeRoom(schedule_.keys / 2);
+    const Val pendingS = startQK();
+    turns_.pass();
+    O_ = product.finish();
+    releaseValues();
+    return {pendingS, {}};
+  }
+
+  SlicedProduct slicedProduct() {
+    const auto V = p_.v.ready[cursor_.previous()];
+    V.wait();
+    return {b_, P_, V.tile(), gain_, O_, registers_};
+  }
+
+  Val lastProduct() {
+    if (!isSliced())
+      return finishPV(startPV());
+    SlicedProduct product = slicedProduct();
+    product.start(schedule_.slice);
+    const Val O = product.finish();
+    releaseValues();
+    return O;
   }
 
   Val finishQK(Val pending) {
     if (const auto &entries = p_.entries)
       (*entries)[cursor_].wait();
-    const Val S = b_.mmaWait(pending);
+    Val S = b_.mmaWait(pending);
+    if (p_.operands.k.isInteger())
+      S = toF32(S);
+    if (p_.operands.quantizesKeysAndValues) {
+      const Val steps = p_.stepsOf(cursor_);
+      const int rows = steps.shared().getRows() - 1;
+      std::vector<Val> ofKeys;
+      ofKeys.reserve(rows);
+      for (int row = 0; row < rows; ++row)
+        ofKeys.push_back(b_.load(b_.viewRows(steps, row, 1), fragment));
+      S = S * b_.join(ofKeys);
+      valueStep_.emplace(b_.load(b_.viewColumns(b_.viewRows(steps, rows, 1), 0, 1),
+                                 {fragment.threads, fragment.lanes, 1}));
+    }
     releaseKeys();
     return S;
   }
 
+  ScaledWeights weigh(Val S, const Scoring &scoring, bool isFirst) {
+    if (weighsBytes())
+      return weights_.weighScaled(S, firstKey(), block_.masked(), scoring, isFirst);
+    return {weights_.weigh(S, firstKey(), block_.masked(), scoring, isFirst)};
+  }
+
+  /// For the next step's product with V.
+  void keep(const ScaledWeights &weights, const Scoring &scoring) {
+    P_ = asOperand(scoring.thin(weights.P, firstKey()));
+    if (weighsBytes())
+      gain_ = valueStep_ ? weights.gain * *valueStep_ : weights.gain;
+  }
+
+  Val asOperand(Val P) { return b_.convert(weighsBytes() ? b_.regroup(P) : P, p_.operands.p); }
+
   void releaseKeys() {
-    p_.k.ready[cursor_].release(tile::warpgroupSize);
+    p_.k.ready[cursor_].release(p_.operands.quantizesKeysAndValues ? tile::warpSize
+                                                                   : tile::warpgroupSize);
     b_.when(block_.isLast(), [&] { p_.queries[tileCursor_].release(tile::warpgroupSize); });
   }
 
   Val startPV() {
     const auto V = p_.v.ready[cursor_.previous()];
     V.wait();
-    return b_.mmaAsync(P_, V.tile(), O_);
+    return weighsBytes() ? b_.mmaAsyncTransposed(P_, V.tile()) : b_.mmaAsync(P_, V.tile(), O_);
   }
 
   Val finishPV(Val pending) {
-    const Val O = b_.mmaWait(pending);
-    p_.v.ready[cursor_.previous()].release(tile::warpgroupSize);
-    return O;
+    if (isSliced())
+      return O_;
+    const Val sum = b_.mmaWait(pending);
+    releaseValues();
+    return weighsBytes() ? fma(sum, gain_, O_) : sum;
   }
+
+  void releaseValues() { p_.v.ready[cursor_.previous()].release(tile::warpgroupSize); }
 
   void endStep() {
     if (const auto &entries = p_.entries)
@@ -177,7 +243,9 @@ private:
 
   void write(const TileMessage &message, const Weights &weights, Val O) {
     b_.when(hasRows(message.tile), [&] {
-      p_.write(message, warp_, weights.finish(O, Scoring(b_, problem_, rowsOf(message.tile))));
+      const QueryRows rows = rowsOf(message.tile);
+      p_.write(message, warp_,
+               weights.finish(O, withSteps({b_, problem_, rows}, message.tile, rows)));
     });
   }
 
@@ -187,12 +255,24 @@ private:
            tile.firstToken + firstRow / tile.pack < tile.request.qLen;
   }
 
-  Scoring scoringOf(const QueryRows &rows) { return p_.scoringOf(rows, warp_, cursor_); }
+  Scoring withSteps(Scoring scoring, const QueryTile &tile, const QueryRows &rows) {
+    if (p_.operands.quantizesQueries)
+      scoring.setSteps(p_.copies->rowSteps(b_, tile, rows));
+    return scoring;
+  }
+  Scoring scoringOf(const QueryTile &tile, const QueryRows &rows) {
+    return withSteps(p_.scoringOf(rows, warp_, cursor_), tile, rows);
+  }
+  bool weighsBytes() const { return p_.operands.weighsBytes(); }
+  bool isSliced() const { return weighsBytes() && schedule_.slice != 0; }
   Val firstKey() const { return block_.index() * schedule_.keys; }
   QueryRows rowsOf(const QueryTile &tile) {
     return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));
   }
-  Variables running() { return {cursor_.variables(), block_.word, P_, O_, weights_.variables()}; }
+  Variables running() {
+    return {cursor_.variables(), block_.word, P_, weighsBytes() ? gain_ : Variables(), O_,
+            weights_.variables()};
+  }
 
   const Pipeline &p_;
   KernelBuilder &b_;
@@ -205,10 +285,16 @@ private:
   KeyBlock block_;
   Val P_, O_;
   Weights weights_;
+  int registers_;
+  /// What the product of an 8-bit P with V is worth, and the step of this block of a quantized V.
+  Val gain_;
+  std::optional<Val> valueStep_;
 };
 
 } // namespace
 
-void emitConsumer(const Pipeline &pipeline, Val warp) { Consumer(pipeline, warp).run(); }
+void emitConsumer(const Pipeline &pipeline, Val warp, int registers) {
+  Consumer(pipeline, warp, registers).run();
+}
 
 } // namespace treadle::templates

@@ -43,7 +43,13 @@ struct ScoreWork {
 
 /// The least that a consumer's thread needs: for S, P and O, and for all else.
 int consumerRegisters(const AttentionProblem &problem, const HopperSchedule &s) {
-  return s.keys * 3 / 4 + problem.v.paddedDim() / 2 + 24;
+  const int ofO = problem.v.paddedDim() / 2, ofS = s.keys / 2;
+  if (!Operands(problem).weighsBytes())
+    return ofS + ofS / 2 + ofO + 24;
+  // A product of bytes is summed apart from O.
+  return (s.slice == 0 ? ofS + ofS / 4 + ofO
+                       : std::max(ofS, ofS / 4 + std::min(s.slice / 2, ofO))) +
+         ofO + 24;
 }
 
 /// The most keys with which a `weights` region spills no registers. With a softmax it needs the dot
@@ -90,7 +96,7 @@ HopperSchedule withStagedPairs(const AttentionProblem &problem, const HopperSche
 std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule &s) {
   constexpr int few = 32, usual = 40, many = 56;
   const Role consumers{.warpgroups = s.consumers()};
-  if (problem.hasNarrowCache())
+  if (widenedStreams(problem) != 0)
     return {{.registers = many}, {.registers = usual}, consumers};
   if (s.consumers() == 3)
     return {{.registers = few}, consumers};
@@ -104,6 +110,44 @@ std::vector<Role> rolesOf(const AttentionProblem &problem, const HopperSchedule 
   return roles;
 }
 
+void emitWideners(const Pipeline &pipeline, Val warp) {
+  const int warps = pipeline.convertersPerStream();
+  if (warps == warpsPerGroup)
+    emitConverter(pipeline, pipeline.k.narrow ? pipeline.k : pipeline.v, warp);
+  else
+    pipeline.b.when(
+        warp < warps, [&] { emitConverter(pipeline, pipeline.k, warp); },
+        [&] { emitConverter(pipeline, pipeline.v, warp - warps); });
+}
+
+void emitKernel(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
+                const TableRanges &tables, const QuantizedCopies *copies) {
+  const auto addConsumers = [&](const Pipeline &pipeline, std::vector<Role> &roles) {
+    if (widenedStreams(problem) != 0)
+      roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
+    roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp, registersOfLast(roles)); };
+  };
+  emitPipeline(problem, fitted(problem, s), plan, tables, rolesOf(problem, s), addConsumers,
+               copies);
+}
+
+/// For an 8-bit product with V.
+HopperSchedule chooseForBytes(const AttentionProblem &problem) {
+  HopperSchedule s;
+  s.rows = 128;
+  s.keys = 128;
+  s.slice = 64;
+  s.chooseOrder(problem);
+  const auto fits = [&] {
+    return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock;
+  };
+  if (!fits()) {
+    s.queryBuffers = 1;
+    s.overlapTiles = false;
+  }
+  return s;
+}
+
 } // namespace
 
 bool HopperPrefill::applies(const Problem &problem) {
@@ -112,6 +156,8 @@ bool HopperPrefill::applies(const Problem &problem) {
 }
 
 HopperSchedule HopperPrefill::choose(const Problem &problem) {
+  if (Operands(problem).weighsBytes())
+    return chooseForBytes(problem);
   HopperSchedule s;
   // Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
   s.rows = std::max(problem.q.dim, problem.v.dim) <= 64 && !problem.hasNarrowCache() ? 192 : 128;
@@ -166,8 +212,13 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
 
 void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rules) {
   rules.require(s.rows == 128 || s.rows == 192, "rows must be 128 or 192");
-  rules.require(s.rows == 128 || !problem.hasNarrowCache(),
+  rules.require(s.rows == 128 || widenedStreams(problem) == 0,
                 "rows must be 128 if K or V has 8 bits");
+  if (Operands(problem).weighsBytes()) {
+    rules.require(s.keys % 64 == 0, "with 8-bit weights, keys must be a multiple of 64");
+    rules.require(s.slice % 16 == 0, "slice must be a multiple of 16");
+    rules.require(!s.speculative, "hopeful must be 0 with 8-bit weights");
+  }
   rules.require(s.queryBuffers == 1 || s.queryBuffers == 2, "q_buffers must be 1 or 2");
   rules.require(!s.speculative || problem.op.getWeights().empty(),
                 "hopeful must be 0 with weights of your own, key_sum or key_max");
@@ -201,12 +252,24 @@ Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
 }
 
 void HopperPrefill::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  emitPipeline(problem, fitted(problem, s), plan, rolesOf(problem, s),
-               [&](const Pipeline &pipeline, std::vector<Role> &roles) {
-                 if (problem.hasNarrowCache())
-                   roles[1].body = [&](Val warp) { emitWideners(pipeline, warp); };
-                 roles.back().body = [&](Val warp) { emitConsumer(pipeline, warp); };
-               });
+  const TableRanges tables = emitMaskLaunches(problem, plan);
+  if (!Operands(problem).quantizesQueries)
+    return emitKernel(problem, s, plan, tables, nullptr);
+
+  const QuantizedCopies copies(plan, problem, s, s);
+  Schedule whole = s;
+  whole.splitBlocks = 0;
+  plan.when(copies.mayPay, [&] {
+    emitPreparation(copies, tables);
+    emitQuantizing(copies);
+    emitKernel(problem, whole, plan, tables, &copies);
+  });
+  Problem exact = problem;
+  exact.common.eightBits = Never;
+  Schedule usual = choose(exact);
+  usual.freeSms = s.freeSms;
+  usual.splitBlocks = s.splitBlocks;
+  emitKernel(exact, usual, plan, tables, &copies);
 }
 
 } // namespace treadle::templates

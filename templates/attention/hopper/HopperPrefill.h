@@ -24,6 +24,7 @@ struct HopperPrefill {
       {"stage_pairs", &Schedule::stagePairs},
       {"free_sms", &Schedule::freeSms},
       {"split_blocks", &Schedule::splitBlocks},
+      {"slice", &Schedule::slice},
   };
 
   static bool applies(const Problem &problem);
@@ -34,8 +35,7 @@ struct HopperPrefill {
   static void emit(const Problem &problem, const Schedule &s, Plan &plan);
 };
 
-void emitWideners(const Pipeline &pipeline, Val warp);
-/// One warpgroup's 64 rows of every tile.
-void emitConsumer(const Pipeline &pipeline, Val warp);
+/// One warpgroup's 64 rows of every tile, with so many `registers` for each thread.
+void emitConsumer(const Pipeline &pipeline, Val warp, int registers);
 
 } // namespace treadle::templates

@@ -32,8 +32,8 @@ Description HopperWide::describe(const Problem &problem, const Schedule &s) {
 
 void HopperWide::emit(const Problem &problem, const Schedule &s, Plan &plan) {
   constexpr int ofProducers = 72, ofFollower = 192;
-  emitPipeline(problem, s, plan, {{.registers = ofProducers}, {.registers = ofFollower}, {}},
-               addWideConsumers);
+  emitPipeline(problem, s, plan, emitMaskLaunches(problem, plan),
+               {{.registers = ofProducers}, {.registers = ofFollower}, {}}, addWideConsumers);
 }
 
 } // namespace treadle::templates

@@ -8,7 +8,8 @@ namespace treadle::templates {
 inline constexpr std::string_view commonHeading = "common:";
 inline constexpr std::pair<std::string_view, int CommonSchedule::*> commonFields[] = {
     {"survey_mb", &CommonSchedule::surveyMegabytes},
-    {"survey_afresh", &CommonSchedule::surveysAfresh}};
+    {"survey_afresh", &CommonSchedule::surveysAfresh},
+    {"eight_bits", &CommonSchedule::eightBits}};
 
 /// `job.common` is still all zeros.
 CommonSchedule chooseCommonSchedule(const Job &job);

@@ -161,6 +161,23 @@ Scoring Scoring::withBits(KeyBlock block, int keys) const {
   return scoring;
 }
 
+void Scoring::setSteps(const RowSteps &steps) {
+  mlir::Operation *last =
+      problem_.op.getScore().front().getTerminator()->getOperand(0).getDefiningOp();
+  if (isRareProduct(last))
+    last = last->getOperand(0).getDefiningOp();
+  if (!mlir::isa<attn::DotOp>(last) || !weights_.empty()) {
+    steps_ = steps;
+    return;
+  }
+  shift_ = steps.shift * onScores_.factor * scale_;
+  // `max` would drop the NaN of a query that is not finite.
+  constexpr double least = 0x1p-126;
+  const Val scale = scale_ * steps.step;
+  scale_ = select(scale < least, least, scale);
+  unit_ = scale_ * std::numbers::log2e;
+}
+
 Scoring Scoring::at(Val positions) const {
   Scoring scoring = *this;
   scoring.positions_ = positions;

@@ -22,6 +22,14 @@ bool isRareProduct(mlir::Operation *op);
 /// The reads of `keep` that take a row of booleans for each query, with an entry for each key.
 std::vector<attn::ReadOp> readsOfBits(const AttentionProblem &problem);
 
+/// The largest e4m3, which the heaviest of some weights is scaled to before they are rounded.
+inline constexpr double largestWeight = 448;
+
+/// Of quantized queries: a true dot product is `step * dot + shift`.
+struct RowSteps {
+  Val step, shift;
+};
+
 /// The spec's `score`, `scale` and `keep` for some rows. Constructing it computes their terms that
 /// do not depend on the key.
 class Scoring {
@@ -45,6 +53,11 @@ public:
   /// The same for a block of a list, whose keys have these `positions`, or -1 if they are skipped.
   Scoring at(Val positions) const;
 
+  /// Makes it take the dot products of quantized queries, once they have passed `restore`. Where
+  /// the score is linear, the steps cost nothing: they join `scale` and `shift`.
+  void setSteps(const RowSteps &steps);
+  Val restore(Val dots) const { return steps_ ? fma(dots, steps_->step, steps_->shift) : dots; }
+
   /// Scores in units of `unit()`, and -inf where hidden.
   Val scores(Val dots, Val firstKey, Val masked) const;
   /// The same with no branch, for a block that `isPlain`.
@@ -59,6 +72,8 @@ public:
   /// Positive. A score times the first is a logit, and times the second a logit in base 2.
   Val scale() const { return scale_; }
   Val unit() const { return unit_; }
+  /// What every logit of a row then lacks, if anything.
+  std::optional<Val> shift() const { return shift_; }
 
 private:
   /// The factor of a rare product, and whether any row needs it.
@@ -83,7 +98,8 @@ private:
   bool keepHidesEnd_;
   Supply supply_;
   std::optional<OccasionalSupply> occasional_;
-  std::optional<Val> positions_, surveyedWords_;
+  std::optional<Val> positions_, surveyedWords_, shift_;
+  std::optional<RowSteps> steps_;
   Val scale_, unit_;
   RareFactor onDots_, onScores_;
 };

@@ -79,6 +79,25 @@ Val Softmax::weigh(Val S, const Scoring &scoring, bool isFirst) {
   return P;
 }
 
+ScaledWeights Softmax::weighScaled(Val S, const Scoring &scoring, bool isFirst) {
+  KernelBuilder &b = *b_;
+  const Val unit = scoring.unit(), threadMax = b.reduceInThread(Reduction::Max, S);
+  Val blockMax = b.reduce(Reduction::Max, threadMax);
+  raised_ = isFirst ? b.boolean(true) : b.any(threadMax > limit_);
+  factor_ = b.broadcast(1.0, m_.regs());
+  b.when(raised_, {variables(), factor_, S, blockMax}, [&] {
+    raiseMax(S, threadMax, limit_, unit);
+    blockMax = blockMax - select(limit_ == hidden && m_ > hidden, m_, 0);
+  });
+  // The bound serves rows that see nothing here, and keeps the gain a normal number.
+  constexpr double mostLift = 120;
+  const Val offset = min(std::log2(largestWeight) - blockMax * unit, offset_ + mostLift);
+  const Val P = b.map([&] { return exp2(distributedFma(S, unit, offset)); });
+  const Val gain = exp2(offset_ - offset);
+  l_ = fma(b.reduceInThread(Reduction::Sum, P), gain, l_);
+  return {P, gain};
+}
+
 Val Softmax::weighSpeculatively(Val dots, Val firstKey, Val masked, const Scoring &scoring,
                                 Val valid, Val P) {
   KernelBuilder &b = *b_;
@@ -110,7 +129,10 @@ Val Softmax::rescale(Val O) const {
 }
 
 Partial Softmax::finish(Val O, const Scoring &scoring) const {
-  return {O, logitOf(*b_, m_, scoring.scale()), b_->reduce(Reduction::Sum, l_)};
+  Val top = logitOf(*b_, m_, scoring.scale());
+  if (const std::optional<Val> shift = scoring.shift())
+    top = top + *shift;
+  return {O, top, b_->reduce(Reduction::Sum, l_)};
 }
 
 } // namespace treadle::templates

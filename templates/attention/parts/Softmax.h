@@ -23,6 +23,14 @@ Val weightOf(Val logit, Val top);
 /// Attention over the keys of all `parts`.
 Partial merge(llvm::ArrayRef<Partial> parts, llvm::ArrayRef<attn::KeyReduction> kinds = {});
 
+/// Weights for an 8-bit product, which has little range. They stand for `P * gain`.
+struct ScaledWeights {
+  /// No greater than `largestWeight`.
+  Val P;
+  /// A column.
+  Val gain;
+};
+
 /// Online softmax over the rows of a fragment. For each block of scores S:
 ///
 ///   m' = max(m, rowmax S)     P = exp(S - m')     l' = l exp(m - m') + rowsum P
@@ -35,7 +43,9 @@ public:
 
   /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val S, const Scoring &scoring, bool isFirst = false);
-  /// The same weights after dropout, in the type and registers of the spent `P`. They are computed
+  /// The same, scaled by the heaviest of each row in this block, however far that is below m.
+  ScaledWeights weighScaled(Val S, const Scoring &scoring, bool isFirst);
+  /// Those of `weigh` after dropout, in the type and registers of the spent `P`. They are computed
   /// before m is known to serve, and again if their sum shows that it does not. So most blocks need
   /// no maximum, and the score's arithmetic fills the time that the exponentials take. Rows that
   /// are not `valid` may overflow: they hold other requests' queries, and have no say.

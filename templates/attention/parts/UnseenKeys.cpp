@@ -39,19 +39,23 @@ bool mayMeetUnseenKeys(const AttentionProblem &problem) {
          (problem.listsKeys() || !keepsAllUpToQuery(keep.front().getTerminator()->getOperand(0)));
 }
 
+Val isSeenByNearest(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
+                    Val head, Val key) {
+  const QueryTile oneHead{request, head, b.i32(0), b.i32(0), 1};
+  const auto seenBy = [&](Val row) { return sees(b, problem, oneHead.rows(problem, row), key); };
+  return seenBy(max(key - (request.kvLen - request.qLen), 0)) || seenBy(min(key, request.qLen - 1));
+}
+
 Val nearestQueriesSee(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
                       Val firstKey, int count) {
   if (problem.surveysMask())
     return MaskSurvey(b, problem).showsAllSeen(tile, firstKey, count);
   const Request &request = tile.request;
-  const QueryTile oneHead{request, tile.firstHead, b.i32(0), b.i32(0), 1};
   const Val end = min(firstKey + count, request.kvLen);
   Val misses = b.boolean(false);
   b.forRange(firstKey, end, tile::warpSize, misses, [&](Val first) {
     const Val key = first + b.lane();
-    const auto seenBy = [&](Val row) { return sees(b, problem, oneHead.rows(problem, row), key); };
-    const Val isSeen =
-        seenBy(max(key - (request.kvLen - request.qLen), 0)) || seenBy(min(key, request.qLen - 1));
+    const Val isSeen = isSeenByNearest(b, problem, request, tile.firstHead, key);
     misses = misses || (key < end && !isSeen);
   });
   b.keepRolled();

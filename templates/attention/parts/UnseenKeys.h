@@ -10,8 +10,12 @@ namespace treadle::templates {
 /// False if a request's last query plainly sees every key, or V has no NaN among its values.
 bool mayMeetUnseenKeys(const AttentionProblem &problem);
 
-/// A quick proof that `count` keys need no clearing: the query that is nearest to each sees it,
-/// with queries aligned bottom-right or top-left.
+/// Whether the query of `head` that is nearest to `key` sees it, with queries aligned bottom-right
+/// or top-left.
+Val isSeenByNearest(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
+                    Val head, Val key);
+
+/// A quick proof that `count` keys need no clearing: that holds for each.
 Val nearestQueriesSee(KernelBuilder &b, const AttentionProblem &problem, const QueryTile &tile,
                       Val firstKey, int count);
 

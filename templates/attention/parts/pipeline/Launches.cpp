@@ -21,23 +21,33 @@ Description describePipeline(const AttentionProblem &problem, const HopperSchedu
   return description;
 }
 
-void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
-                  std::vector<Role> roles,
-                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers) {
-  const TableRanges tables(plan, problem.op, problem.mostPairs());
+TableRanges emitMaskLaunches(const AttentionProblem &problem, Plan &plan) {
+  TableRanges tables(plan, problem.op, problem.mostPairs());
   emitMaskSurvey(plan, problem, tables);
+  return tables;
+}
+
+void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
+                  const TableRanges &tables, std::vector<Role> roles,
+                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers,
+                  const QuantizedCopies *copies) {
   const Formula workers = Formula::smsLess(s.freeSms);
   Formula blocks = min(workers, PrefillTiles::mostTiles(problem, s.rows, s));
   std::optional<KeySplits> splits;
   if (s.splitBlocks != 0) {
     splits.emplace(plan, problem, s, s, workers, s.splitBlocks);
     blocks = select(splits->isPlanned, workers, blocks);
+    if (copies)
+      splits->standsDown = [&](KernelBuilder &b) { return copies->areMade(b); };
     emitPlan(*splits);
   }
-  KernelBuilder b(plan, problem.op.getName().str() + "_prefill", threadsOf(roles), 1, blocks);
+  KernelBuilder b(plan,
+                  problem.op.getName().str() +
+                      (Operands(problem).quantizesQueries ? "_prefill_quantized" : "_prefill"),
+                  threadsOf(roles), 1, blocks);
   // The next launch would start early too, on the SMs that are to stay free.
   b.kernel().setStartsEarly(s.freeSms == 0);
-  const Pipeline pipeline(b, problem, s, splits ? &*splits : nullptr);
+  const Pipeline pipeline(b, problem, s, {splits ? &*splits : nullptr, copies});
   b.syncBlock();
 
   roles.front().body = [&](Val warp) {
@@ -48,12 +58,20 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
           inRange(warp - 1, 2), [&] { emitLoader(pipeline, pipeline.k, {warp - 1, 2}); },
           [&] { runOnePerWarp(b, warp, producers); });
     }
-    producers.emplace_back([&] { emitLoader(pipeline, pipeline.k); });
-    if (!pipeline.holdsValuesInKeys())
+    const bool transposes = pipeline.operands.weighsBytes();
+    if (transposes)
+      producers.emplace_back([&] { emitLoaderOfBoth(pipeline); });
+    else
+      producers.emplace_back([&] { emitLoader(pipeline, pipeline.k); });
+    if (!transposes && !pipeline.holdsValuesInKeys())
       producers.emplace_back([&] { emitLoader(pipeline, pipeline.v); });
     if (pipeline.hasTableWarp())
       producers.emplace_back([&] { emitTableLoader(pipeline); });
-    runOnePerWarp(b, warp, producers);
+    const auto others = static_cast<int>(producers.size());
+    b.when(
+        transposes ? warp >= others : b.boolean(false),
+        [&] { emitConverter(pipeline, pipeline.v, warp - others); },
+        [&] { runOnePerWarp(b, warp, producers); });
   };
   addConsumers(pipeline, roles);
   runRoles(b, roles);

@@ -8,7 +8,7 @@
 namespace treadle::templates {
 namespace {
 
-/// The warp that loads K, or the one that loads V.
+/// Loads K, or V.
 class Loader {
 public:
   Loader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share)
@@ -20,38 +20,68 @@ public:
         map_(loadsByTma(pipeline.problem) ? b_.tensorMap(tensor_.boxesOf(rows_)) : Val()),
         cursor_(b_), heldCursor_(b_) {}
 
-  void run() {
+  /// The loader of V may do the work of that of `keys` too.
+  void run(Loader *keys = nullptr) {
     channel_.open();
+    if (keys)
+      keys->channel_.open();
     if (loadsByTma(p_.problem))
-      loadBoxes();
+      loadBoxes(keys);
     else
       loadRows();
+    if (keys)
+      keys->channel_.close(keys->cursor_);
     channel_.close(cursor_);
   }
 
 private:
   using Slot = Channel<BlockLabel>::Slot;
 
-  void loadBoxes() {
-    const Variables cursors{cursor_.variables(), heldCursor_.variables()};
+  void loadBoxes(Loader *keys) {
+    const Variables cursors{cursor_.variables(), heldCursor_.variables(),
+                            keys ? keys->cursor_.variables() : Variables()};
     b_.doWhile(cursors, [&] {
       const BlockMessage message = p_.receiveBlock(cursor_);
       b_.when(message.block.exists(), cursors, [&] {
         // Each lane has one box's index on the outer axis. A box past the request's end is aimed
         // outside the tensor, and arrives as zeros.
         const Val key = firstKey(message) + b_.lane() % boxes_ * rows_;
-        const Val outer = select(key < message.kvLen,
-                                 PageLookup(b_, p_.problem, message.request, key).outer(), -1);
-        const Val suspect = isSuspect(message);
-        channel_[cursor_].acquire();
-        if (holdsValues_)
-          copyValues(message, outer, suspect);
-        else
-          copy(message, outer, channel_[cursor_], labelOf(message.block));
-        cursor_.advance();
+        const Val outer =
+            select(key < message.kvLen,
+                   readsCopy() ? p_.copies->outerOf(b_, message.request, message.kvStart,
+                                                    message.block.index())
+                               : PageLookup(b_, p_.problem, message.request, key).outer(),
+                   -1);
+        if (keys)
+          keys->loadBlock(message, outer);
+        loadBlock(message, outer);
       });
       return message.block.exists();
     });
+  }
+
+  void loadBlock(const BlockMessage &message, Val outer) {
+    const Val suspect = isSuspect(message);
+    const Val steps = readsCopy() && !holdsValues_ ? fetchSteps(message, outer) : Val();
+    channel_[cursor_].acquire();
+    if (!steps.isAbsent()) {
+      b_.store(steps, p_.stepsOf(cursor_));
+      b_.syncWarp();
+    }
+    if (holdsValues_)
+      copyValues(message, outer, suspect);
+    else
+      copy(message, outer, channel_[cursor_], labelOf(message.block));
+    cursor_.advance();
+  }
+
+  Val fetchSteps(const BlockMessage &message, Val outer) {
+    constexpr int columns = QuantizedCopies::stepColumns;
+    constexpr Layout layout{tile::warpSize, tile::warpSize, 2};
+    const int rows = QuantizedCopies::stepRows(schedule_.keys);
+    const Val address = p_.copies->blockStepsAddress(b_, outer, message.kvHead) +
+                        b_.rowIndices(0, rows, layout) * (4 * columns);
+    return b_.gather({address, outer >= 0, columns}, b_.regs(b_.f32Type(), rows, columns, layout));
   }
 
   /// Slots past a request's end may hold NaN. In K the mask hides them, but in V 0 x NaN is NaN.
@@ -60,7 +90,8 @@ private:
   void copyValues(const BlockMessage &message, Val outer, Val suspect) {
     const Val live = message.kvLen - firstKey(message);
     // TMA gives zeros for rows past the tensor's end.
-    const Val endsEarly = tensor_.isPaged()
+    const Val endsEarly = readsCopy() ? b_.boolean(false)
+                          : tensor_.isPaged()
                               ? b_.boolean(true)
                               : message.kvStart + message.kvLen < b_.param32(tensor_.rowCount());
     const Val hasTail = live < schedule_.keys && live % rows_ != 0 && endsEarly;
@@ -137,7 +168,9 @@ private:
     slot.commit(label, target().shared().bytes());
     const auto copyBox = [&](Val box) {
       const Val key = firstKey(message) + box * rows_;
-      const Val row = tensor_.isPaged() ? key % p_.problem.pageSize : message.kvStart + key;
+      const Val row = readsCopy()         ? b_.i32(0)
+                      : tensor_.isPaged() ? key % p_.problem.pageSize
+                                          : message.kvStart + key;
       slot.copyBox(map_, {row, message.kvHead, b_.shuffle(outer, box)},
                    b_.viewRows(target(), box * rows_, rows_));
     };
@@ -197,6 +230,7 @@ private:
             [&] { slot.commit(labelOf(block)); });
   }
 
+  bool readsCopy() const { return p_.operands.quantizesKeysAndValues; }
   BlockLabel labelOf(KeyBlock block) const { return {block, channel_.filler().isSent}; }
   Val firstKey(const BlockMessage &message) const { return message.block.index() * schedule_.keys; }
   Val target() const { return channel_[cursor_].tile(); }
@@ -224,6 +258,11 @@ private:
 
 void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share) {
   Loader(pipeline, stream, share).run();
+}
+
+void emitLoaderOfBoth(const Pipeline &pipeline) {
+  Loader keys(pipeline, pipeline.k, {});
+  Loader(pipeline, pipeline.v, {}).run(&keys);
 }
 
 void emitTableLoader(const Pipeline &pipeline) {

@@ -48,23 +48,31 @@ Variables BlockMessage::variables() {
 }
 
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule) {
-  return std::gcd(problem.pageSize, schedule.keys);
+  return Operands(problem).quantizesKeysAndValues ? schedule.keys
+                                                  : std::gcd(problem.pageSize, schedule.keys);
 }
 
-int widenersPerStream(const AttentionProblem &problem) {
-  return problem.k.elementBytes() == problem.v.elementBytes() ? warpsPerGroup / 2 : warpsPerGroup;
+int widenedStreams(const AttentionProblem &problem) {
+  const Operands operands(problem);
+  return (problem.k.elementBytes() == 1 && !operands.scoresBytes() ? 1 : 0) +
+         (problem.v.elementBytes() == 1 && !operands.weighsBytes() ? 1 : 0);
 }
 
 Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
-                   const HopperSchedule &schedule, const KeySplits *splits)
-    : b(b), problem(problem), schedule(schedule), splits(splits),
-      queryTiles_(b.alloc(problem.operandType, schedule.rows, problem.q.paddedDim(),
-                          schedule.queryBuffers)),
-      keyTiles_(allocate(problem.k)),
-      valueTiles_(holdsValuesInKeys() ? keyTiles_ : allocate(problem.v)),
+                   const HopperSchedule &schedule, const PipelineInputs &inputs)
+    : b(b), problem(problem), schedule(schedule), splits(inputs.splits), copies(inputs.copies),
+      operands(problem),
+      queryTiles_(b.alloc(operands.q, schedule.rows, operands.depth, schedule.queryBuffers)),
+      keyTiles_(allocate(true)), valueTiles_(holdsValuesInKeys() ? keyTiles_ : allocate(false)),
       weights(problem.isWide() ? b.alloc(problem.operandType, schedule.rows, schedule.keys)
                                : Val()),
       factors(problem.isWide() ? b.alloc(b.f32Type(), warpRows, tile::warpSize) : Val()),
+      blockSteps(
+          operands.quantizesKeysAndValues
+              ? b.alloc(b.f32Type(),
+                        roundUp(schedule.stages * QuantizedCopies::stepRows(schedule.keys), 8),
+                        QuantizedCopies::stepColumns)
+              : Val()),
       tables(b, schedule.stageTables ? readsByKey(problem) : std::vector<attn::ReadOp>(),
              schedule.keys),
       distances(b, problem,
@@ -81,14 +89,8 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
                .readers = allConsumers(problem, schedule),
                .trails = true},
               noTile(b, problem, schedule), queryTiles_),
-      k(connect(problem.k, keyTiles_)),
-      v(holdsValuesInKeys() ? k : connect(problem.v, valueTiles_)),
-      blocks(b,
-             {.slots = blockSlots,
-              .readers = holdsValuesInKeys() && loadsByTma(problem) ? 1
-                         : hasTableWarp()                           ? 3
-                                                                    : 2,
-              .trails = true},
+      k(connect(true, keyTiles_)), v(holdsValuesInKeys() ? k : connect(false, valueTiles_)),
+      blocks(b, {.slots = blockSlots, .readers = blockReaders(), .trails = true},
              {{b.i32(-1)},
               b.i32(0),
               b.i32(0),
@@ -106,35 +108,59 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
         BlockLabel{{}, false});
 }
 
-Pipeline::StreamTiles Pipeline::allocate(const HeadsTensor &tensor) {
+int Pipeline::blockReaders() const {
+  if (holdsValuesInKeys() && loadsByTma(problem))
+    return 1;
+  return (operands.weighsBytes() ? 1 : 2) + (hasTableWarp() ? 1 : 0);
+}
+
+int Pipeline::convertersPerStream() const {
+  if (operands.weighsBytes())
+    return hasTableWarp() ? 1 : 2;
+  return warpsPerGroup / widenedStreams(problem);
+}
+
+Val Pipeline::stepsOf(const Cursor &cursor) const {
+  const int rows = QuantizedCopies::stepRows(schedule.keys);
+  return b.viewRows(blockSteps, k.ready[cursor].index() * rows, rows);
+}
+
+Pipeline::StreamTiles Pipeline::allocate(bool isKeys) {
+  const HeadsTensor &tensor = isKeys ? problem.k : problem.v;
   const auto tilesOf = [&](mlir::Type element) {
     return b.alloc(element, schedule.keys, tensor.paddedDim(), schedule.stages);
   };
+  if (isKeys && operands.scoresBytes())
+    return {b.alloc(operands.k, schedule.keys, operands.depth, schedule.stages)};
+  if (!isKeys && operands.weighsBytes())
+    return {b.alloc(operands.v, tensor.paddedDim(), schedule.keys, schedule.stages),
+            tilesOf(operands.v)};
   return {tilesOf(problem.operandType),
           tensor.elementBytes() == 1 ? tilesOf(tensor.element) : Val()};
 }
 
-Stream Pipeline::connect(const HeadsTensor &tensor, const StreamTiles &tiles) {
-  const bool isKeys = &tensor == &problem.k;
+Stream Pipeline::connect(bool isKeys, const StreamTiles &tiles) {
+  const bool readsCopy = copies && operands.quantizesKeysAndValues;
+  const HeadsTensor &tensor =
+      readsCopy ? (isKeys ? copies->k : copies->v) : (isKeys ? problem.k : problem.v);
+  const int teams = operands.quantizesKeysAndValues ? warpsPerGroup : 1;
   const ChannelShape shape{.slots = schedule.stages,
                            .readers = isKeys && !holdsValuesInKeys()
-                                          ? schedule.consumers()
+                                          ? schedule.consumers() * teams
                                           : allConsumers(problem, schedule),
                            .leads = schedule.overlapTiles && !isKeys,
                            .trails = schedule.overlapTiles && isKeys};
   Stream stream{tensor, isKeys, {b, shape, {{b.i32(0)}, isKeys || problem.isWide()}, tiles.ready}};
   if (!tiles.narrow.isAbsent())
-    stream.narrow.emplace(b,
-                          ChannelShape{.slots = schedule.stages,
-                                       .readers = widenersPerStream(problem),
-                                       .trails = true},
-                          BlockLabel{{b.i32(-1)}, true}, tiles.narrow);
+    stream.narrow.emplace(
+        b, ChannelShape{.slots = schedule.stages, .readers = convertersPerStream(), .trails = true},
+        BlockLabel{{b.i32(-1)}, true}, tiles.narrow);
   return stream;
 }
 
 int Pipeline::sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule) {
   return sharedBytesAfter(problem.op.getContext(), tile::warpgroupSize, [&](KernelBuilder &b) {
-    const Pipeline pipeline(b, problem, schedule, nullptr);
+    const Pipeline pipeline(b, problem, schedule, {});
   });
 }
 

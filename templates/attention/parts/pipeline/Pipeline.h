@@ -1,9 +1,12 @@
 // The roles of Hopper's forward templates, and the channels between them.
 //
-//   scheduler warp --blocks--> K warp [--k.landed--> wideners] --k.ready--> consumer warpgroups
-//        |                 |-> V warp [--v.landed--> wideners] --v.ready-->
-//        |                 \-> table warp, if tables are staged --entries-->
-//        \--------------------------------------------------------queries-->
+//   scheduler warp --blocks--> K warp [--k.landed--> converters] --k.ready--> consumer warpgroups
+//        |                 |-> V warp [--v.landed--> converters] --v.ready-->
+//        |                 \-> table warp, if tables are staged ---entries-->
+//        \---------------------------------------------------------queries-->
+//
+// Converters widen 8 bits to 16, or transpose V for an 8-bit product. Those that transpose are
+// producer warps, and one warp then loads both K and V.
 #pragma once
 
 #include "templates/attention/parts/KeyBlocks.h"
@@ -11,6 +14,7 @@
 #include "templates/attention/parts/StagedDistances.h"
 #include "templates/attention/parts/StagedTables.h"
 #include "templates/attention/parts/pipeline/StagedMatrices.h"
+#include "templates/attention/parts/quantized/QuantizedCopies.h"
 #include "templates/attention/parts/splits/KeySplits.h"
 #include "templates/kit/Channel.h"
 #include "templates/kit/Roles.h"
@@ -37,6 +41,8 @@ struct HopperSchedule : Tiling, TileOrder {
   int freeSms = 0;
   /// The fewest blocks of keys in a piece of a tile. With 0, keys are never split.
   int splitBlocks = 4;
+  /// The channels of V in one 8-bit product with P. With 0 it has all, and runs beside the softmax.
+  int slice = 0;
 
   /// Warpgroups that have rows of their own.
   int consumers() const { return rows / 64; }
@@ -83,23 +89,32 @@ struct Stream {
   const HeadsTensor &tensor;
   bool isKeys;
   Channel<BlockLabel> ready;
-  /// Only for an 8-bit tensor: what wideners convert into `ready`.
+  /// What converters turn into `ready`, if the tensor cores cannot take it as it is stored.
   std::optional<Channel<BlockLabel>> narrow;
 
   /// What the loader fills.
   const Channel<BlockLabel> &landed() const { return narrow ? *narrow : ready; }
 };
 
+/// What other launches leave for the kernel. Each may be null.
+struct PipelineInputs {
+  const KeySplits *splits = nullptr;
+  /// A kernel that does not read them does nothing in the calls that make them.
+  const QuantizedCopies *copies = nullptr;
+};
+
 /// Makes all that the roles share.
 class Pipeline {
 public:
   Pipeline(KernelBuilder &b, const AttentionProblem &problem, const HopperSchedule &schedule,
-           const KeySplits *splits);
+           const PipelineInputs &inputs);
 
   static int sharedBytes(const AttentionProblem &problem, const HopperSchedule &schedule);
 
   /// If so, `v` is `k`.
   bool holdsValuesInKeys() const { return problem.isWide() && problem.valuesInKeys(); }
+  /// Whether TMA loads Q, or its quantized copy.
+  bool copiesQuery() const { return operands.scoresBytes() || problem.copiesQuery(); }
   /// By each warp of the warpgroups that multiply by Q, for its own rows, if Q is not copied.
   void computeQuery(const QueryTile &tile, const Cursor &cursor, Val warp, Val barrier) const;
   /// By a consumer warp, for its rows, from `firstChannel` on. A warpgroup with the other channels
@@ -110,6 +125,10 @@ public:
   Scoring scoringOf(const QueryRows &rows, Val warp, const Cursor &cursor) const;
   bool stagesPairs() const { return !distances.empty() || !matrices.empty(); }
   bool hasTableWarp() const { return !tables.empty() || stagesPairs(); }
+  /// Of the rows of `blockSteps` that go with a slot of K.
+  Val stepsOf(const Cursor &cursor) const;
+  /// The warps that convert a stream.
+  int convertersPerStream() const;
   /// By a loader.
   BlockMessage receiveBlock(const Cursor &cursor) const;
 
@@ -117,20 +136,25 @@ public:
   const AttentionProblem &problem;
   const HopperSchedule &schedule;
   const KeySplits *splits;
+  const QuantizedCopies *copies;
+  Operands operands;
 
 private:
   /// These come before the channels, whose barriers would each spoil a tile's alignment.
   struct StreamTiles {
     Val ready, narrow;
   };
-  StreamTiles allocate(const HeadsTensor &tensor);
-  Stream connect(const HeadsTensor &tensor, const StreamTiles &tiles);
+  StreamTiles allocate(bool isKeys);
+  Stream connect(bool isKeys, const StreamTiles &tiles);
+  int blockReaders() const;
   Val queryTiles_;
   StreamTiles keyTiles_, valueTiles_;
 
 public:
   /// Of wide heads: P, and a number for each row, from one consumer to the other.
   Val weights, factors;
+  /// Of quantized copies of K and V. Each consumer warp then releases a slot of K for itself.
+  Val blockSteps;
   StagedTables tables;
   StagedDistances distances;
   StagedMatrices matrices;
@@ -147,12 +171,13 @@ public:
 
 /// Whether K and V are loaded in TMA boxes, whose swizzle has a period of 8 rows.
 inline bool loadsByTma(const AttentionProblem &problem) {
-  return problem.pageSize % 8 == 0 && !problem.listsKeys();
+  return Operands(problem).quantizesKeysAndValues ||
+         (problem.pageSize % 8 == 0 && !problem.listsKeys());
 }
 /// The rows of one TMA box of K or V. A box must not cross a page.
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
-/// A warpgroup is shared out among the streams that are widened.
-int widenersPerStream(const AttentionProblem &problem);
+/// How many of K and V are widened, by a warpgroup that is shared out among them.
+int widenedStreams(const AttentionProblem &problem);
 
 /// Takes tiles, loads their Q, and tells the other producers which blocks to load.
 void emitScheduler(const Pipeline &pipeline, const TableRanges &tables);
@@ -162,14 +187,21 @@ struct LoaderShare {
   int count = 1;
 };
 void emitLoader(const Pipeline &pipeline, const Stream &stream, const LoaderShare &share = {});
+/// Only with TMA.
+void emitLoaderOfBoth(const Pipeline &pipeline);
+/// `warp` counts among the stream's converters.
+void emitConverter(const Pipeline &pipeline, const Stream &stream, Val warp);
 void emitTableLoader(const Pipeline &pipeline);
 
 bool checkPipeline(const AttentionProblem &problem, const HopperSchedule &s, Rules &rules);
 Description describePipeline(const AttentionProblem &problem, const HopperSchedule &s);
-/// The kernel, and the launches around it. The first role is the producers', and `addConsumers`
-/// gives the others their bodies.
+/// The launches that look at the mask ahead, for all of a call's kernels.
+TableRanges emitMaskLaunches(const AttentionProblem &problem, Plan &plan);
+/// The kernel, and the launches that split its keys. The first role is the producers', and
+/// `addConsumers` gives the others their bodies.
 void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan &plan,
-                  std::vector<Role> roles,
-                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers);
+                  const TableRanges &tables, std::vector<Role> roles,
+                  llvm::function_ref<void(const Pipeline &, std::vector<Role> &)> addConsumers,
+                  const QuantizedCopies *copies = nullptr);
 
 } // namespace treadle::templates

@@ -3,15 +3,24 @@
 namespace treadle::templates {
 namespace {
 
-std::vector<Val> queryMaps(KernelBuilder &b, const AttentionProblem &problem,
-                           const TileGrid &grid) {
+using QueryParts = std::vector<std::pair<HeadsTensor, int>>;
+
+/// Those that TMA loads.
+QueryParts copiedParts(const Pipeline &pipeline) {
+  if (pipeline.operands.quantizesQueries)
+    return {{pipeline.copies->q, 0}};
+  return pipeline.copiesQuery() ? pipeline.problem.queryParts() : QueryParts();
+}
+
+std::vector<Val> queryMaps(KernelBuilder &b, const QueryParts &parts, const TileGrid &grid) {
   std::vector<Val> maps;
-  for (const auto &[q, firstChannel] : problem.queryParts())
-    maps.push_back(b.tensorMap({.elementBytes = q.elementBytes(),
-                                .address = q.address(),
-                                .extents = {q.dim, q.heads, q.rowCount(), q.outerCount()},
-                                .strides = {q.headStride(), q.rowStride(), q.outerStride()},
-                                .box = {panelColumns, grid.pack, grid.tokens, 1}}));
+  for (const auto &[q, firstChannel] : parts)
+    maps.push_back(b.tensorMap(
+        {.elementBytes = q.elementBytes(),
+         .address = q.address(),
+         .extents = {q.dim, q.heads, q.rowCount(), q.outerCount()},
+         .strides = {q.headStride(), q.rowStride(), q.outerStride()},
+         .box = {tile::panelWidthBytes / q.elementBytes(), grid.pack, grid.tokens, 1}}));
   return maps;
 }
 
@@ -19,14 +28,16 @@ class Scheduler {
 public:
   Scheduler(const Pipeline &pipeline, const TableRanges &tables)
       : p_(pipeline), b_(pipeline.b), problem_(pipeline.problem), schedule_(pipeline.schedule),
-        tables_(tables), grid_(problem_, schedule_.rows, schedule_),
-        maps_(problem_.copiesQuery() ? queryMaps(b_, problem_, grid_) : std::vector<Val>()),
+        tables_(tables), grid_(problem_, schedule_.rows, schedule_), parts_(copiedParts(p_)),
+        maps_(queryMaps(b_, parts_, grid_)),
         pieces_(p_.splits ? p_.splits->pieceCount(b_) : b_.i32(0)),
         tiles_(b_, problem_, schedule_.rows, schedule_), tileCursor_(b_), blockCursor_(b_) {}
 
   void run() {
     const Val taken = b_.param64(b_.plan().counters("tiles taken", 4));
-    const Val count = pieces_ + tiles_.count();
+    Val count = pieces_ + tiles_.count();
+    if (p_.copies)
+      count = select(p_.copies->areMade(b_) == b_.boolean(p_.operands.quantizesQueries), count, 0);
     Val number = b_.blockId();
     b_.loop(
         {tiles_.variables(), number, cursors()}, [&] { return number < count; },
@@ -150,8 +161,8 @@ private:
     slot.acquire();
     const Val target = b_.viewRows(slot.tile(), 0, grid_.tokens * grid_.pack);
     const int bytes = target.shared().getRows() * target.shared().panels() * tile::panelWidthBytes;
-    slot.commit(message, problem_.copiesQuery() ? bytes : 0);
-    for (const auto &[map, part] : llvm::zip(maps_, problem_.queryParts()))
+    slot.commit(message, p_.copiesQuery() ? bytes : 0);
+    for (const auto &[map, part] : llvm::zip_equal(maps_, parts_))
       slot.copyBox(map,
                    {tile.firstHead, tile.request.qStart + tile.firstToken,
                     problem_.q.isRagged() ? 0 : tile.request.index},
@@ -170,7 +181,7 @@ private:
   const HopperSchedule &schedule_;
   const TableRanges &tables_;
   TileGrid grid_;
-  /// Of the parts of Q, if it is copied.
+  QueryParts parts_;
   std::vector<Val> maps_;
   Val pieces_;
   PrefillTiles tiles_;

@@ -51,7 +51,8 @@ Destination KeySplits::ofSegment(KernelBuilder &b, Val isFirst, Val isLast) cons
 }
 
 Val KeySplits::pieceCount(KernelBuilder &b) const {
-  return readWord(b, b.param64(pieces_), b.param32(isPlanned) != 0);
+  const Val hasPlan = b.param32(isPlanned) != 0;
+  return readWord(b, b.param64(pieces_), standsDown ? hasPlan && !standsDown(b) : hasPlan);
 }
 
 Piece KeySplits::piece(KernelBuilder &b, Val number) const {

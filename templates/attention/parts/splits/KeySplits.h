@@ -92,6 +92,8 @@ public:
   /// can size it on the largest.
   Formula hasRoom;
   Formula mostPieces;
+  /// If set, says on the device whether another kernel takes the call. Nothing is split then.
+  std::function<Val(KernelBuilder &)> standsDown;
 
 private:
   /// The count, then the pieces; and a count for each request.

@@ -1,5 +1,7 @@
-// wgmma multiplies operands of one width, so 8-bit K and V are widened in shared memory.
-#include "templates/attention/hopper/HopperPrefill.h"
+// wgmma multiplies operands of one width, and takes 8-bit ones only with the summed axis innermost.
+// So in shared memory, 8-bit K and V are widened for a 16-bit product, and V is transposed for an
+// 8-bit one.
+#include "templates/attention/parts/pipeline/Pipeline.h"
 
 namespace treadle::templates {
 namespace {
@@ -22,8 +24,11 @@ void widenRows(KernelBuilder &b, Val source, Val target, Val warp, int warps) {
   b.keepRolled();
 }
 
-/// `warp` counts among the stream's `warps`.
-void widenStream(KernelBuilder &b, const Stream &stream, Val warp, int warps) {
+} // namespace
+
+void emitConverter(const Pipeline &pipeline, const Stream &stream, Val warp) {
+  KernelBuilder &b = pipeline.b;
+  const int warps = pipeline.convertersPerStream();
   const int barrier = b.reserveBarriers(1);
   Cursor cursor(b);
   b.when(warp == 0, [&] { stream.ready.open(); });
@@ -31,30 +36,21 @@ void widenStream(KernelBuilder &b, const Stream &stream, Val warp, int warps) {
     const auto narrow = stream.landed()[cursor];
     const KeyBlock block = narrow.wait().block;
     b.when(block.exists(), cursor.variables(), [&] {
-      const auto wide = stream.ready[cursor];
-      wide.acquire();
-      widenRows(b, narrow.tile(), wide.tile(), warp, warps);
+      const auto ready = stream.ready[cursor];
+      ready.acquire();
+      if (pipeline.operands.weighsBytes())
+        b.transposeBytes(narrow.tile(), ready.tile(), warp, warps);
+      else
+        widenRows(b, narrow.tile(), ready.tile(), warp, warps);
       narrow.release(tile::warpSize);
       b.fence();
       b.barrier(barrier, warps * tile::warpSize);
-      b.when(warp == 0, [&] { wide.commit({block, stream.ready.filler().isSent}); });
+      b.when(warp == 0, [&] { ready.commit({block, stream.ready.filler().isSent}); });
       cursor.advance();
     });
     return block.exists();
   });
   b.when(warp == 0, [&] { stream.ready.close(cursor); });
-}
-
-} // namespace
-
-void emitWideners(const Pipeline &pipeline, Val warp) {
-  const int warps = widenersPerStream(pipeline.problem);
-  if (warps == warpsPerGroup)
-    widenStream(pipeline.b, pipeline.k.narrow ? pipeline.k : pipeline.v, warp, warps);
-  else
-    pipeline.b.when(
-        warp < warps, [&] { widenStream(pipeline.b, pipeline.k, warp, warps); },
-        [&] { widenStream(pipeline.b, pipeline.v, warp - warps, warps); });
 }
 
 } // namespace treadle::templates

@@ -1,0 +1,33 @@
+// O = O + gain P V, on 8-bit tensor cores. Their own sums are too narrow to hold O, so each block's
+// product starts from zero, in registers of its own. Slices of V's channels keep those few.
+#pragma once
+
+#include "templates/kit/KernelBuilder.h"
+
+#include <deque>
+
+namespace treadle::templates {
+
+class SlicedProduct {
+public:
+  /// `transposedV` is in shared memory. `registers` are all that a thread has.
+  SlicedProduct(KernelBuilder &b, Val P, Val transposedV, Val gain, Val O, int registers);
+
+  /// Starts every slice, as soon as there is room for it.
+  void start(int channels);
+  /// Adds the oldest slices to O until so many registers are free.
+  void makeRoom(int registers);
+  Val finish();
+
+private:
+  void addOldest();
+
+  KernelBuilder &b_;
+  Val P_, transposedV_, gain_, O_;
+  int freeRegisters_;
+  std::deque<Val> running_;
+  std::vector<Val> added_;
+  int addedChannels_ = 0;
+};
+
+} // namespace treadle::templates
