@@ -123,6 +123,13 @@ Registers unpack(Emitter &e, Val word, Type element, int count) {
 }
 
 Val pack(Emitter &e, ArrayRef<Val> values, Type element) {
+  // In this form ptxas lets the second conversion join the halves.
+  if (values.size() == 4 && !element.isInteger() && e.target().hasFp8Conversions)
+    return e.purePtx(
+        fmt::format("{{ .reg .b16 h<2>; cvt.rn.satfinite.{0}x2.f32 h0, $2, $1; "
+                    "cvt.rn.satfinite.{0}x2.f32 h1, $4, $3; mov.b32 $0, {{h0, h1}}; }}",
+                    isE4M3(element) ? "e4m3" : "e5m2"),
+        e.i32Type(), values);
   const Val first = packPair(e, values[0], values[values.size() > 1 ? 1 : 0], element);
   if (values.size() <= 2)
     return first;
