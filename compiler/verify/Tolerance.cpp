@@ -63,6 +63,12 @@ ErrorModel::ErrorModel(attn::AttentionOp kernel)
   valueRounding_ = roundingOf(kernel.getValue());
   if (kernel.getEightBit())
     eightBitProducts_.emplace(kernel);
+  // A step may multiply the elements, which are then rounded. V's may instead multiply the weights,
+  // which then need the range of bf16.
+  if (kernel.getKeySteps() && kernel.getKey().empty())
+    queryRounding_ += halfUlp(operandType_, 1);
+  if (kernel.valuesHaveSteps() && kernel.getValue().empty())
+    valueRounding_ += halfUlp(DType::BF16, 1);
 }
 
 double ErrorModel::dotError(const AttentionRow &row, size_t key) const {
