@@ -250,6 +250,13 @@ void lower(Lowering &l, ConvertOp op) {
   if (to.isF32()) {
     for (const Val &word : input)
       llvm::append_range(result, unpack(l, word, from, perWord));
+  } else if (op.getType().getColumns() != op.getInput().getType().getColumns()) {
+    for (const Val &word : input) {
+      const Val upper = word >> 4;
+      for (int byte = 0; byte < 4; ++byte)
+        result.push_back(
+            widenNibbles(l, permuteBytes(l, word, upper, 0x400 + 0x101 * byte), 0, to));
+    }
   } else if (!from.isF32()) {
     for (const Val &word : input)
       llvm::append_range(result, widenBytes(l, word, from, to));

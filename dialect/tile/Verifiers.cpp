@@ -285,6 +285,10 @@ LogicalResult ElementOp::verify() {
 LogicalResult ConvertOp::verify() {
   const Type from = getInput().getType().getElement();
   const Type to = getType().getElement();
+  if (const RegsType bytes = getInput().getType();
+      from.isInteger(8) && widensDirectly(bytes, to) &&
+      getType() == bytes.withElement(to).withColumns(2 * bytes.getColumns(), 2 * bytes.getRun()))
+    return success();
   return require(*this,
                  getType().withElement(from) == getInput().getType() &&
                      ((from.isF32() && isPacked(to)) || (isPacked(from) && to.isF32()) ||

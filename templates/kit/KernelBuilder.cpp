@@ -199,6 +199,12 @@ Val KernelBuilder::convert(Val input, Type element) {
   return wrap(create<ConvertOp>(input.regs().withElement(element), input.value()));
 }
 
+Val KernelBuilder::convertNibbles(Val input, Type element) {
+  const RegsType type = input.regs().withElement(element);
+  return wrap(
+      create<ConvertOp>(type.withColumns(2 * type.getColumns(), 2 * type.getRun()), input.value()));
+}
+
 Val KernelBuilder::mmaTransposed(Val a, Val b, Here here) {
   const RegsType type = regs(f32Type(), rowsOf(a), rowsOf(b), fragment);
   return wrap(createAt<MmaOp>(here, type, a.value(), b.value(), Value(), true));

@@ -109,6 +109,8 @@ public:
   Val element(Val input);
   /// Between any two of f32 and the narrow types.
   Val convert(Val input, mlir::Type element);
+  /// From bytes that hold two i4 to twice the columns of f16 or bf16.
+  Val convertNibbles(Val input, mlir::Type element);
 
   /// a * b^T, and a * b + addend.
   Val mmaTransposed(Val a, Val b, Here here = Here::current());

@@ -73,7 +73,7 @@ std::vector<Val> HeadsTensor::indices(Val outer, Val row, Val head) const {
 TensorMapShape HeadsTensor::boxesOf(int rows) const {
   return {.elementBytes = elementBytes(),
           .address = address(),
-          .extents = {dim, rowCount(), heads, outerCount()},
+          .extents = {columns(), rowCount(), heads, outerCount()},
           .strides = {rowStride(), headStride(), outerStride()},
           .box = {tile::panelWidthBytes / elementBytes(), rows, 1, 1}};
 }

@@ -144,6 +144,12 @@ struct AttentionProblem {
   std::vector<std::string> notes() const;
   /// Whether TMA can load K and V, and they then mean what they hold.
   bool copiesKeys() const { return aligned && !op.computesKeysOrValues() && hasPlainCache(); }
+  /// Whether the prefill template for Hopper can take K and V: TMA loads them, and any step is for
+  /// a whole row.
+  bool suitsHopperPrefill() const {
+    return target.isHopper && aligned && !op.computesKeysOrValues() && !kCache.rest &&
+           kCache.groups() == 1 && vCache.groups() == 1;
+  }
   /// Whether Q reaches the tensor cores as it is stored.
   bool copiesQuery() const { return aligned && q.element == operandType && op.getQuery().empty(); }
 

@@ -33,10 +33,20 @@ Val holdsFinite(KernelBuilder &b, Val piece) {
 
 } // namespace
 
-bool mayMeetUnseenKeys(const AttentionProblem &problem) {
+bool mayHaveUnseenKeys(const AttentionProblem &problem) {
   mlir::Region &keep = problem.op.getKeep();
-  return !keep.empty() && !problem.v.element.isInteger() &&
+  return !keep.empty() &&
          (problem.listsKeys() || !keepsAllUpToQuery(keep.front().getTerminator()->getOperand(0)));
+}
+
+bool mayMeetUnseenKeys(const AttentionProblem &problem) {
+  return mayHaveUnseenKeys(problem) && !problem.v.element.isInteger();
+}
+
+Val timesSteps(KernelBuilder &b, const AttentionProblem &problem, Val weights, Val steps) {
+  if (!mayHaveUnseenKeys(problem))
+    return weights * steps;
+  return b.map([&] { return select(weights != 0, weights * steps, 0); });
 }
 
 Val isSeenByNearest(KernelBuilder &b, const AttentionProblem &problem, const Request &request,

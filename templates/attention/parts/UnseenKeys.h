@@ -7,8 +7,12 @@
 
 namespace treadle::templates {
 
-/// False if a request's last query plainly sees every key, or V has no NaN among its values.
+/// False if a request's last query plainly sees every key.
+bool mayHaveUnseenKeys(const AttentionProblem &problem);
+/// False also if V has no NaN among its values.
 bool mayMeetUnseenKeys(const AttentionProblem &problem);
+/// The weights times V's steps, of which an unseen key's may be NaN.
+Val timesSteps(KernelBuilder &b, const AttentionProblem &problem, Val weights, Val steps);
 
 /// Whether the query of `head` that is nearest to `key` sees it, with queries aligned bottom-right
 /// or top-left.

@@ -76,8 +76,8 @@ Val WarpAttention::addValues(Val P, Val slot, Val values) const {
     return add(b_.convert(P, problem_.operandType), 0, values);
   const auto weightsOf = [&](Val group) {
     const Val steps = copies_.steps.ofValues(group, slot, keyWarp());
-    // A hidden key's step may be NaN. And in f16, a small step would flush the weights to 0.
-    return b_.convert(b_.map([&] { return select(P != 0, P * steps, 0); }), b_.ir().getBF16Type());
+    // In f16, a small step would flush the weights to 0.
+    return b_.convert(timesSteps(b_, problem_, P, steps), b_.ir().getBF16Type());
   };
   const CacheTensors &cache = problem_.vCache;
   if (cache.groups() == 1)
