@@ -195,7 +195,7 @@ private:
                                  {fragment.threads, fragment.lanes, 1}));
     }
     releaseKeys();
-    return S;
+    return p_.steps.empty() ? S : p_.steps.scaleDots(S, slotOfEntries());
   }
 
   ScaledWeights weigh(Val S, const Scoring &scoring, bool isFirst) {
@@ -206,7 +206,8 @@ private:
 
   /// For the next step's product with V.
   void keep(const ScaledWeights &weights, const Scoring &scoring) {
-    P_ = asOperand(scoring.thin(weights.P, firstKey()));
+    const Val P = scoring.thin(weights.P, firstKey());
+    P_ = asOperand(p_.steps.empty() ? P : p_.steps.scaleWeights(P, slotOfEntries()));
     if (weighsBytes())
       gain_ = valueStep_ ? weights.gain * *valueStep_ : weights.gain;
   }
@@ -263,6 +264,7 @@ private:
   Scoring scoringOf(const QueryTile &tile, const QueryRows &rows) {
     return withSteps(p_.scoringOf(rows, warp_, cursor_), tile, rows);
   }
+  Val slotOfEntries() const { return p_.entries.value()[cursor_].index(); }
   bool weighsBytes() const { return p_.operands.weighsBytes(); }
   bool isSliced() const { return weighsBytes() && schedule_.slice != 0; }
   Val firstKey() const { return block_.index() * schedule_.keys; }

@@ -151,8 +151,7 @@ HopperSchedule chooseForBytes(const AttentionProblem &problem) {
 } // namespace
 
 bool HopperPrefill::applies(const Problem &problem) {
-  return problem.hasPrefill() && !problem.isWide() && problem.target.isHopper &&
-         problem.copiesKeys();
+  return problem.hasPrefill() && !problem.isWide() && problem.suitsHopperPrefill();
 }
 
 HopperSchedule HopperPrefill::choose(const Problem &problem) {
@@ -179,6 +178,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   // Skipping the maximum pays where plain arithmetic takes longer than the products.
   s.speculative = score.steps <= longScore && !score.readsTable && !score.callsFunction &&
                   problem.op.getDropout().empty() && problem.op.getWeights().empty() &&
+                  !problem.vCache.steps &&
                   (!score.callsTanh || problem.q.dim + problem.v.dim <= 256) &&
                   (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
   // It pays twice for each block that raises a maximum, which peaked logits often would.
@@ -222,6 +222,7 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
   rules.require(s.queryBuffers == 1 || s.queryBuffers == 2, "q_buffers must be 1 or 2");
   rules.require(!s.speculative || problem.op.getWeights().empty(),
                 "hopeful must be 0 with weights of your own, key_sum or key_max");
+  rules.require(!s.speculative || !problem.vCache.steps, "hopeful must be 0 if V has steps");
   s.checkOrder(problem, s.rows, rules);
   rules.require(s.stagePairs <= 4, "stage_pairs must be from 0 to 4");
   if (!s.checkTiling(rules, mostSlack(problem)) ||

@@ -11,6 +11,8 @@ std::string_view obstacleToEightBits(const AttentionProblem &problem) {
     return "8-bit products take head dims of up to 256";
   if (!problem.hasPrefill())
     return "these calls are bound by reading K and V, not by the products";
+  if (!problem.hasPlainCache())
+    return "8-bit products take no steps, k_rest or i4";
   if (!problem.copiesKeys())
     return "8-bit products need K and V in aligned rows, which TMA can load as they are";
   return {};
@@ -35,6 +37,9 @@ Operands::Operands(const AttentionProblem &problem)
     // Sums of integers are exact. Those of 8-bit floats are too narrow for the exact precision.
     q = k = problem.k.element;
   }
+  // V's steps multiply the weights. In f16, a small one would flush them to 0.
+  if (problem.vCache.steps && !problem.isWide())
+    p = v = mlir::BFloat16Type::get(problem.op.getContext());
   if (scoresBytes())
     depth = roundUp(problem.q.dim, 32);
 }

@@ -20,7 +20,7 @@ int sharedBytes(const AttentionProblem &problem, const PortableSchedule &s) {
 } // namespace
 
 bool PortablePrefill::applies(const Problem &problem) {
-  return problem.hasPrefill() && !(problem.target.isHopper && problem.copiesKeys());
+  return problem.hasPrefill() && !problem.suitsHopperPrefill();
 }
 
 PortableSchedule PortablePrefill::choose(const Problem &problem) {
@@ -55,10 +55,10 @@ Description PortablePrefill::describe(const Problem &problem, const Schedule &s)
   Description description{s.rows / s.pack, s.keys, problem.notes()};
   if (problem.target.isHopper)
     description.notes.emplace_back(
-        problem.hasPlainCache()
+        !problem.aligned || problem.op.computesKeysOrValues()
             ? "Prefill uses mma.sync and not wgmma, because TMA cannot load these rows."
-            : "Prefill uses mma.sync and not wgmma, because the cache has steps, a rest of K or "
-              "i4.");
+            : "Prefill uses mma.sync and not wgmma, because the cache has k_rest, or steps for "
+              "groups of channels.");
   return description;
 }
 

@@ -55,6 +55,19 @@ TEST_P(CachesTest, GroupsAndMixedFormats) {
   }
 }
 
+TEST_P(CachesTest, LongPrompts) {
+  for (const auto &[parameters, pageSize] :
+       {std::pair{"q: i8[2, 64], k: @ i8[1, 64], v: k[:32], k_steps: @ f32[1]", 8},
+        {"q: f16[2, 96], k: @ i4[1, 96], v: @ i4[1, 160], v_steps: @ f32[1, 1]", 3},
+        {"q: bf16[2, 64], k: @ i8[1, 64], v: @ i4[1, 64], k_steps: @ f32[1, 2], "
+         "v_steps: @ f32[1, 2]",
+         16}})
+    EXPECT_TRUE(Trial(attention("paged", parameters),
+                      {.batch = 1, .qLength = 70, .kvLength = 150, .pageSize = pageSize},
+                      platform())
+                    .matchesReference());
+}
+
 TEST_P(CachesTest, RowsThatAreNotAligned) {
   Problem call = decodes;
   call.layout = Layout::Scattered;

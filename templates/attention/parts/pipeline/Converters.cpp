@@ -11,15 +11,19 @@ void widenRows(KernelBuilder &b, Val source, Val target, Val warp, int warps) {
   const int panels = target.shared().panels();
   const int columns = panels * panelColumns;
   // Sixteen lanes read a whole row of a narrow panel, and so meet no bank conflict.
-  const Layout layout{tile::warpSize, panels % 2 == 0 ? 16 : 8, 8};
+  const int perByte = target.shared().getColumns() / source.shared().getColumns();
+  const Layout layout{tile::warpSize, panels % 2 == 0 ? 16 : 8, 8 / perByte};
   const int share = target.shared().getRows() / warps;
   constexpr int mostElements = 64 * tile::warpSize;
   int rows = mostElements / columns / 4 * 4;
   while (share % rows != 0)
     rows -= 4;
   b.forRange(warp * share, (warp + 1) * share, rows, {}, [&](Val first) {
-    const Val narrow = b.load(b.viewColumns(b.viewRows(source, first, rows), 0, columns), layout);
-    b.store(b.convert(narrow, target.shared().getElement()), b.viewRows(target, first, rows));
+    const Val narrow =
+        b.load(b.viewColumns(b.viewRows(source, first, rows), 0, columns / perByte), layout);
+    const mlir::Type wide = target.shared().getElement();
+    b.store(perByte == 2 ? b.convertNibbles(narrow, wide) : b.convert(narrow, wide),
+            b.viewRows(target, first, rows));
   });
   b.keepRolled();
 }

@@ -159,7 +159,7 @@ private:
     const Val exist = b_.ballot(inRange(key, message.kvLen));
     for (int row = 0; row < count; row += rows)
       b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes),
-                   (exist >> b_.rowIndices(row, rows, layout) & 1) != 0, tensor_.dim},
+                   (exist >> b_.rowIndices(row, rows, layout) & 1) != 0, tensor_.columns()},
                   b_.viewRows(ownTarget(), first + row, rows));
   }
 
@@ -190,7 +190,7 @@ private:
   /// `end` is a multiple of 8.
   void clearRows(Val first, Val end) {
     constexpr Layout layout{tile::warpSize, 8, 8};
-    const int columns = roundUp(tensor_.dim, panelColumns);
+    const int columns = roundUp(tensor_.columns(), panelColumns);
     const auto clear = [&](Val from, Val to, int rows) {
       const Val zeros = b_.convert(b_.splat(0.0, rows, columns, layout), tensor_.element);
       b_.forRange(from, to, rows, {},
@@ -279,6 +279,7 @@ void emitTableLoader(const Pipeline &pipeline) {
     bindings.coordinates[attn::Coordinate::KHead] = message.kvHead;
     const Val firstKey = message.block.index() * pipeline.schedule.keys;
     pipeline.tables.fill(bindings, firstKey, slot.index());
+    pipeline.steps.fill(request, message.kvHead, firstKey, slot.index());
     if (!pipeline.distances.empty())
       pipeline.distances.fill(message.owner.tile, firstKey, slot.index());
     b.syncWarp();

@@ -75,6 +75,7 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
               : Val()),
       tables(b, schedule.stageTables ? readsByKey(problem) : std::vector<attn::ReadOp>(),
              schedule.keys),
+      steps(b, problem, schedule.keys),
       distances(b, problem,
                 schedule.stagePairs != 0 ? termsByDistance(problem) : std::vector<mlir::Value>(),
                 schedule.rows / schedule.pack, schedule.pack, schedule.keys),
@@ -99,7 +100,7 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
               {queries.filler().tile, &problem},
               stagesPairs()}),
       held(b, {.slots = schedule.stages, .readers = 1}, {{}, false}) {
-  if (!tables.empty() || !distances.empty())
+  if (!tables.empty() || !steps.empty() || !distances.empty())
     entries.emplace(
         b,
         ChannelShape{.slots = distances.empty() ? StagedTables::slots : StagedDistances::slots,
@@ -135,7 +136,10 @@ Pipeline::StreamTiles Pipeline::allocate(bool isKeys) {
   if (!isKeys && operands.weighsBytes())
     return {b.alloc(operands.v, tensor.paddedDim(), schedule.keys, schedule.stages),
             tilesOf(operands.v)};
-  return {tilesOf(problem.operandType),
+  if (tensor.hasNibbles)
+    return {tilesOf(isKeys ? operands.k : operands.v),
+            b.alloc(tensor.element, schedule.keys, tensor.columns(), schedule.stages)};
+  return {tilesOf(isKeys ? operands.k : operands.v),
           tensor.elementBytes() == 1 ? tilesOf(tensor.element) : Val()};
 }
 

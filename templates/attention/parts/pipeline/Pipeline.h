@@ -12,6 +12,7 @@
 #include "templates/attention/parts/KeyBlocks.h"
 #include "templates/attention/parts/Softmax.h"
 #include "templates/attention/parts/StagedDistances.h"
+#include "templates/attention/parts/StagedSteps.h"
 #include "templates/attention/parts/StagedTables.h"
 #include "templates/attention/parts/pipeline/StagedMatrices.h"
 #include "templates/attention/parts/quantized/QuantizedCopies.h"
@@ -124,7 +125,7 @@ public:
   /// By a consumer warp. It takes staged entries at whichever step `cursor` has reached.
   Scoring scoringOf(const QueryRows &rows, Val warp, const Cursor &cursor) const;
   bool stagesPairs() const { return !distances.empty() || !matrices.empty(); }
-  bool hasTableWarp() const { return !tables.empty() || stagesPairs(); }
+  bool hasTableWarp() const { return !tables.empty() || !steps.empty() || stagesPairs(); }
   /// Of the rows of `blockSteps` that go with a slot of K.
   Val stepsOf(const Cursor &cursor) const;
   /// The warps that convert a stream.
@@ -156,6 +157,7 @@ public:
   /// Of quantized copies of K and V. Each consumer warp then releases a slot of K for itself.
   Val blockSteps;
   StagedTables tables;
+  StagedSteps steps;
   StagedDistances distances;
   StagedMatrices matrices;
   /// If Q is computed, consumers fill a slot's tile themselves.
@@ -164,8 +166,8 @@ public:
   Channel<BlockMessage> blocks;
   /// The V warp's own, for a block that it clears before it shows it. It is never full.
   Channel<BlockLabel> held;
-  /// In step with `k.ready`, but each warp releases it, after its scores. Only with `tables` or
-  /// `distances`.
+  /// In step with `k.ready`, but each warp releases it, after its scores. Only with `tables`,
+  /// `steps` or `distances`.
   std::optional<Channel<BlockLabel>> entries;
 };
 
