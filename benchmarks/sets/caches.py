@@ -136,7 +136,6 @@ def cases() -> Cases:
         found[f"{name}-64x4096"] = partial(_decode, form, 64, 4096)
     for name in "int8", "int4":
         found[f"{name}-1x4096"] = partial(_decode, FORMATS[name], 1, 4096)
-        found[f"{name}-1x131072"] = partial(_decode, FORMATS[name], 1, 131072)
         found[f"{name}-prefill"] = partial(_prefill, FORMATS[name])
         found[f"{name}-write"] = partial(_write, FORMATS[name])
     found["latent-16-heads"] = partial(_latent, 16)

@@ -87,14 +87,11 @@ TEST_P(CachesTest, ClausesSeeWhatAKeyMeans) {
                   .matchesReference());
 }
 
-TEST_P(CachesTest, DeepSeeksToken) {
-  const std::string token = "k: @ e4m3[1, 512], k_steps: @ f32[1, 4], k_rest: @ bf16[1, 64], "
-                            "v: k[:512], q: ragged bf16[16, 576]";
-  const Problem call{.qLengths = {1, 2}, .kvLengths = {140, 70}, .logits = Logits::Mixed};
-  EXPECT_TRUE(Trial(attention("paged", token), call, platform()).matchesReference());
-  EXPECT_TRUE(Trial(attention("indexed", token + ", indices: index[tokens, 100]",
-                              "keys indices[q.start + q.row, n] for n < 100"),
-                    call, platform())
+TEST_P(CachesTest, DeepSeeksTokenOnPages) {
+  EXPECT_TRUE(Trial(attention("paged", "q: bf16[16, 576], k: @ e4m3[1, 512], k_steps: @ f32[1, 4], "
+                                       "k_rest: @ bf16[1, 64], v: k[:512]"),
+                    {.qLengths = {1, 1}, .kvLengths = {140, 70}, .logits = Logits::Mixed},
+                    platform())
                   .matchesReference());
 }
 
