@@ -56,6 +56,21 @@ std::string trailingOperands(const Descriptor &a, const Descriptor &b) {
                      !b.depthIsColumns);
 }
 
+/// The last product that ends before `op` in its block, if it is as large and nothing needs it any
+/// more. ptxas would not give its registers to `op` by itself, and would spill.
+MmaWaitOp spentProductBefore(MmaAsyncOp op) {
+  Operation *earlier = op->getPrevNode();
+  while (earlier && !isa<MmaWaitOp, MmaAsyncOp>(earlier))
+    earlier = earlier->getPrevNode();
+  auto wait = dyn_cast_or_null<MmaWaitOp>(earlier);
+  const auto comesBefore = [&](Operation *user) {
+    return user->getBlock() == op->getBlock() && user->isBeforeInBlock(op);
+  };
+  const bool isSpent = wait && wait.getType().getColumns() == op.getType().getTile().getColumns() &&
+                       llvm::all_of(wait->getUsers(), comesBefore);
+  return isSpent ? wait : nullptr;
+}
+
 /// The fence, the steps and the commit are one piece of inline PTX, so LLVM can put nothing between
 /// them. (NVVM's own op cannot take A from registers.)
 void lower(Lowering &l, MmaAsyncOp op) {
@@ -93,10 +108,15 @@ void lower(Lowering &l, MmaAsyncOp op) {
   text += "\n\twgmma.commit_group.sync.aligned; }";
 
   Registers pending;
-  if (op.getAddend()) {
-    ThreadTile addend = l.tile(op.getAddend());
-    for (const Val *element : addend.accumulatorOrder())
-      pending.push_back(*element);
+  Value before = op.getAddend();
+  if (MmaWaitOp spent = spentProductBefore(op);
+      spent && bytesOf(b.type.getElement()) == 1 && !before)
+    before = spent;
+  if (before) {
+    ThreadTile old = l.tile(before);
+    for (const Val *element : old.accumulatorOrder())
+      pending.push_back(
+          element->type() == type.getElement() ? *element : bitcast(*element, type.getElement()));
     pending = l.ptxUpdate(text, pending, inputs);
   } else {
     pending = l.ptx(text, SmallVector<Type>(count, type.getElement()), inputs);

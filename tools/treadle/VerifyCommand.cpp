@@ -40,6 +40,21 @@ compiler::CheckPlan planFor(const Job &job, const compiler::SpecKernel &kernel, 
                               simulated ? compiler::simulatorBudget : compiler::gpuBudget);
 }
 
+/// Calls this small would not quantize, and so would leave the 8-bit kernels unchecked.
+std::shared_ptr<compiler::SpecKernel>
+alwaysInEightBits(const Job &job, const std::shared_ptr<compiler::SpecKernel> &kernel,
+                  const std::string &target) {
+  const std::string &asked = job.options().schedule;
+  if (asked.find("eight_bits") != std::string::npos)
+    return kernel;
+  const ScheduleReport usual = describeSchedule(kernel->spec(), {.target = target});
+  if (usual.schedule.find("eight_bits=1") == std::string::npos)
+    return kernel;
+  printLine("Checking {} with eight_bits=2, so that small calls multiply in 8 bits too.",
+            kernel->interface().name);
+  return kernel->withSchedule(asked + " eight_bits=2");
+}
+
 } // namespace
 
 bool verifyCommand(const Job &job) {
@@ -58,8 +73,8 @@ bool verifyCommand(const Job &job) {
                            .simulatorSeed = options.problem.seed};
     for (const auto &kernel : job.kernels()) {
       const Spec &spec = kernel->spec();
-      const compiler::Launcher launch =
-          compiler::launcherOf(kernel->callable(job.pinnedTraits(*kernel)), call);
+      const compiler::Launcher launch = compiler::launcherOf(
+          alwaysInEightBits(job, kernel, target)->callable(job.pinnedTraits(*kernel)), call);
       if (!plans.contains(kernel.get()))
         plans[kernel.get()] = planFor(job, *kernel, !gpu);
       const compiler::CheckPlan &plan = plans[kernel.get()];

@@ -416,3 +416,66 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
   // expected-error @below {{needs tiles of one 32-bit type}}
   %y = tile.load_windows %x, %starts : (!tile.shared<f16[16, 16] of 16>, !tile.regs<i32[16, 1] threads 32 lanes 4 run 1>) -> !tile.regs<f16[16, 16] threads 32 lanes 4 run 2>
 }
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 32] threads 32 lanes 4 run 2>
+  // expected-error @below {{takes whole steps of its input's layout}}
+  %y = tile.columns %x0 {first = 4 : i32} : (!tile.regs<f32[16, 32] threads 32 lanes 4 run 2>) -> !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+  %x1 = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 16] threads 32 lanes 4 run 4>
+  // expected-error @below {{needs tiles of its result's rows and layout}}
+  %y = tile.join %x0, %x1 : (!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>, !tile.regs<f32[16, 16] threads 32 lanes 4 run 4>) -> !tile.regs<f32[16, 32] threads 32 lanes 4 run 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{needs as many columns as its result}}
+  %y = tile.join %x0 : (!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>) -> !tile.regs<f32[16, 32] threads 32 lanes 4 run 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.regs<f16[16, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{takes a fragment that is not packed}}
+  %y = tile.regroup %x0 : (!tile.regs<f16[16, 16] threads 32 lanes 4 run 2>) -> !tile.regs<f16[16, 16] threads 32 lanes 4 run 4>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.shared<i8[32, 16] of 32>
+  %x1 = builtin.unrealized_conversion_cast to !tile.shared<i8[16, 32] of 16>
+  %x2 = builtin.unrealized_conversion_cast to i32
+  // expected-error @below {{transposes 8-bit tiles}}
+  tile.transpose_bytes %x0, %x1, %x2 {parts = 2 : i32} : (!tile.shared<i8[32, 16] of 32>, !tile.shared<i8[16, 32] of 16>, i32) -> ()
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.shared<i8[64, 32] of 64>
+  %x1 = builtin.unrealized_conversion_cast to !tile.shared<i8[16, 32] of 16>
+  // expected-error @below {{multiplies i8 into i32, or 8-bit floats into f32}}
+  %y = tile.mma_async %x0, %x1 {transposeB} : (!tile.shared<i8[64, 32] of 64>, !tile.shared<i8[16, 32] of 16>) -> !tile.pending<!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>>
+  %z = tile.mma_wait %y : (!tile.pending<!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>>) -> !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x0 = builtin.unrealized_conversion_cast to !tile.shared<i8[64, 32] of 64>
+  %x1 = builtin.unrealized_conversion_cast to !tile.shared<i8[32, 32] of 32>
+  // expected-error @below {{needs 8-bit operands whose columns are the shared axis}}
+  %y = tile.mma_async %x0, %x1 : (!tile.shared<i8[64, 32] of 64>, !tile.shared<i8[32, 32] of 32>) -> !tile.pending<!tile.regs<i32[16, 32] threads 32 lanes 4 run 2>>
+  %z = tile.mma_wait %y : (!tile.pending<!tile.regs<i32[16, 32] threads 32 lanes 4 run 2>>) -> !tile.regs<i32[16, 32] threads 32 lanes 4 run 2>
+}

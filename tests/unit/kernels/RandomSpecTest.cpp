@@ -160,6 +160,29 @@ TEST_P(RandomSpecTest, SplitKeysMatchTheReference) {
       Trial(source, problem, {targets().front(), random.pick({2, 7, 20})}).matchesReference());
 }
 
+TEST_P(RandomSpecTest, EightBitsMatchTheReference) {
+  Random random(GetParam() + (uint64_t{4} << 32));
+  AttentionText text = randomText(random);
+  for (int *dim : {&text.dim, &text.vDim})
+    *dim = (*dim + 15) / 16 * 16;
+  if (random.chance(0.3))
+    text.kType = text.qType = random.pick({"e4m3", "e5m2", "i8"});
+  if (random.chance(0.2))
+    text = withOtherClauses(text, random, false);
+  else if (text.body.find("weights") == std::string::npos && random.chance(0.15))
+    text.body += "\n  weights softmax(dropout = 0.3, seed = a)";
+  text.body += "\n  precision \"8bit\"";
+  Problem problem = randomProblem(random, text);
+  problem.layout = random.pick({Layout::Contiguous, Layout::Padded, Layout::HeadsFirst});
+  problem.logits = random.pick({Logits::Normal, Logits::Mild, Logits::Mixed});
+  problem.qLengths.front() = std::max<int64_t>(problem.qLengths.front(), 17);
+  if (text.qStorage == "dense")
+    llvm::fill(problem.qLengths, problem.qLengths.front());
+  const Source source{.text = text.str(), .schedule = "eight_bits=2"};
+  EXPECT_TRUE(
+      Trial(source, problem, {targets().front(), random.pick({1, 3, 20})}).matchesReference());
+}
+
 /// What has a backward pass, with dropout at times.
 AttentionText trainable(AttentionText text, Random &random) {
   text.kvStorage = text.kvStorage == "paged" ? text.qStorage : text.kvStorage;
