@@ -62,6 +62,11 @@ SETUPS: dict[str, dict[str, Any]] = {
     "compiled": _CHUNKED | {"compilation_config": {}},
     "full-graphs": _CHUNKED | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}},
     "fp8": _CHUNKED | {"kv_cache_dtype": "fp8"},
+    "int8-steps": _CHUNKED | {"kv_cache_dtype": "int8_per_token_head"},
+    "fp8-steps": _CHUNKED | {"kv_cache_dtype": "fp8_per_token_head"},
+    "int4-steps": _CHUNKED | {"kv_cache_dtype": "int4_per_token_head"},
+    "fp8-latent": _CHUNKED | {"kv_cache_dtype": "fp8_ds_mla"},
+    "8bit": {"additional_config": {"treadle": {"precision": "8bit"}}},
     "ngram": _CHUNKED
     | {
         "disable_log_stats": False,

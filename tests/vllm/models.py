@@ -4,6 +4,8 @@ import torch
 import transformers
 import vllm
 
+from benchmarks.sets.caches import FORMATS
+
 SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -23,6 +25,16 @@ def saved(folder, config, kind=transformers.AutoModelForCausalLM):
     model = kind.from_config(config, attn_implementation="eager").half().eval()
     model.save_pretrained(folder)
     return model.float()
+
+
+def as_cached(name, q, k, v):
+    """What attention gets from a cache of int8, fp8 or int4 with a step for each token and head."""
+    if name == "int4":
+        dim = q.shape[-1]
+        signs = [[(-1) ** (i & j).bit_count() for j in range(dim)] for i in range(dim)]
+        q, k = (x @ (x.new_tensor(signs) / dim**0.5) for x in (q, k))
+    rounded = [FORMATS[name.replace("fp8", "e4m3")].rounded(x) for x in (k, v)]
+    return q, *rounded
 
 
 def prompts(*lengths, seed=0):

@@ -19,7 +19,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 import oracle
 import treadle
-from models import SIZES, saved
+from models import SIZES, as_cached, saved
+from treadle.vllm._caches import STEPPED
 from treadle.vllm._shards import Shard
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,6 +54,10 @@ class Bench:
             width = -(-max(lengths) // PAGE)
             self.pages = torch.randperm(len(lengths) * width).int().view(-1, width)
             self.cache = torch.full((self.pages.numel(), KV_HEADS, PAGE, 2 * DIM), torch.nan)
+        if stepped := STEPPED.get(self.layer.kv_cache_dtype):  # Each step starts as NaN.
+            shape = self.pages.numel(), PAGE, KV_HEADS, stepped.bytes(DIM)
+            self.cache = torch.full(shape, 255, dtype=torch.uint8, device=DEVICE).transpose(1, 2)
+            return
         is_fp8 = self.layer.kv_cache_dtype == "fp8"
         self.cache = (
             self.cache.to(torch.float8_e4m3fn).view(torch.uint8) if is_fp8 else self.cache.half()
@@ -139,6 +144,19 @@ def test_an_fp8_cache_with_a_scale_for_each_head(config):
         stored = [(x / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn) for x in rows]
         rows[:] = [x.float() * scale[:, None] for x in stored]
     oracle.assert_close(found, bench.expected(keep=oracle.causal))
+
+
+def test_caches_with_steps_in_pages_of_either_order(config):
+    for name, by_heads in ("int8", True), ("fp8", False), ("int4", False):
+        config.cache_config.cache_dtype = f"{name}_per_token_head"
+        bench = Bench(config, [30, 9])
+        bench.cache = bench.cache.contiguous() if by_heads else bench.cache
+        prompts, decodes = bench.step({0: (0, 29), 1: (0, 8)}), bench.step({0: (29, 30), 1: (8, 9)})
+        for n, rows in enumerate(zip(bench.q, bench.k, bench.v, strict=True)):
+            bench.q[n], bench.k[n], bench.v[n] = as_cached(name, *rows)
+        found = torch.cat([prompts[0], decodes[0], prompts[1], decodes[1]])
+        # Weights are rounded to bf16 beside V's steps, in any model.
+        oracle.assert_close(found.bfloat16(), bench.expected(keep=oracle.causal))
 
 
 @pytest.mark.parametrize("clamped", [False, True])

@@ -17,7 +17,7 @@ from transformers.models.mistral.modeling_mistral import eager_attention_forward
 
 import treadle
 from benchmarks import engine as benchmark
-from models import SIZES, assert_follows, generate, prompts, saved
+from models import SIZES, as_cached, assert_follows, generate, prompts, saved
 from treadle.vllm._serving import Call
 
 HERE = Path(__file__).parent
@@ -63,6 +63,27 @@ def test_an_fp8_cache(serve, tmp_path):
         assert_serves(serve(tmp_path, kv_cache_dtype="fp8"), model, tolerance=0.2)
 
 
+def test_a_cache_with_steps_and_leave_to_multiply_in_8_bits(serve, tmp_path, monkeypatch):
+    """Prompts this short stay exact, but their page tables are cut all the same."""
+
+    def attend(module, q, k, v, *args, **kwargs):
+        return eager_attention_forward(module, *as_cached("int8", q, k, v), *args, **kwargs)
+
+    def record(call, q, **arguments):
+        if arguments["max_q_len"] > 1:
+            spare = 16 * arguments["page_table"].shape[1] - arguments["kv_lens"].max()
+            prompt_calls.add(('precision "8bit"' in call.spec, bool(spare < 16)))
+        return launch(call, q, **arguments)
+
+    model, launch, prompt_calls = mistral(tmp_path), Call.__call__, set()
+    options = {"additional_config": {"treadle": {"layers": [1], "precision": "8bit"}}}
+    engine = serve(tmp_path, kv_cache_dtype="int8_per_token_head", **options)
+    monkeypatch.setattr(Call, "__call__", record)
+    with mock.patch.object(modeling_mistral, "eager_attention_forward", attend):
+        assert_follows(generate(engine, prompts(50, 5), tokens=3), model, tolerance=0.1)
+    assert prompt_calls == {(False, False), (True, True)}
+
+
 @pytest.mark.parametrize("is_mla", [False, True])
 def test_clauses_of_the_users_own(serve, tmp_path, monkeypatch, is_mla):
     """MLA's prompts are cut into pieces, in a layer with clauses and in one without."""
@@ -93,6 +114,7 @@ def test_clauses_of_the_users_own(serve, tmp_path, monkeypatch, is_mla):
         ({"additional_config": {"treadle": {"keep": "k.poss < 3"}}}, "k.poss < 3"),
         ({"additional_config": {"treadle": {"mask": "true"}}}, "the keys layers, keep, score"),
         ({"additional_config": {"treadle": {"layers": [2]}}}, "numbers from 0 to 1, but is"),
+        ({"additional_config": {"treadle": {"precision": "fp8"}}}, "must be 'exact' or '8bit'"),
     ],
 )
 def test_what_cannot_be_served_is_declined_at_the_start(serve, tmp_path, options, reason):
@@ -114,11 +136,12 @@ def test_alibi(serve, tmp_path):
     assert_serves(serve(tmp_path), model)
 
 
-def deepseek(folder):
+def deepseek(folder, **sizes):
     config = transformers.DeepseekV3Config(
         **SIZES | {"num_key_value_heads": 4, "initializer_range": 0.1},
         q_lora_rank=64,
         first_k_dense_replace=2,
+        **sizes,
     )
     return saved(folder, config)
 
@@ -151,6 +174,45 @@ def test_mla_with_batch_invariance(serve, tmp_path, monkeypatch):
 def test_mla_with_an_fp8_cache(serve, tmp_path):
     model = deepseek(tmp_path)
     assert_serves(serve(tmp_path, kv_cache_dtype="fp8"), model, tolerance=0.3)
+
+
+def test_mla_on_tokens_of_656_bytes(serve, tmp_path):
+    model = deepseek(tmp_path)
+    engine = serve(tmp_path, kv_cache_dtype="fp8_ds_mla", dtype="bfloat16")
+    assert_follows(generate(engine, prompts(40, 5), tokens=3), model, tolerance=0.3)
+
+
+class Indexer(torch.nn.Module):
+    """vLLM's own needs a GPU. This one chooses the latest 5 keys, and every seventh before them."""
+
+    distances = torch.tensor([*range(5), *range(7, 70, 7)])
+
+    def __init__(self, vllm_config, config, *arguments, **options):
+        super().__init__()
+        self.topk_tokens = config.index_topk
+        self.topk_indices_buffer = next(x for x in arguments if torch.is_tensor(x))
+
+    def forward(self, hidden_states, q, positions, rope):
+        chosen = positions[:, None] - self.distances.to(positions.device)
+        self.topk_indices_buffer[: len(positions)] = chosen.clamp(min=-1)
+
+
+def test_sparse_mla(serve, tmp_path, monkeypatch):
+    """The second layer has no indexer, and takes the choice of the first."""
+
+    def attend(module, q, k, v, mask, **kwargs):
+        behind = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+        mask = mask.masked_fill(~torch.isin(behind, Indexer.distances), -torch.inf)
+        return eager_attention_forward(module, q, k, v, mask, **kwargs)
+
+    monkeypatch.setattr("vllm.model_executor.models.deepseek_v2.Indexer", Indexer)
+    model = deepseek(tmp_path, index_topk=len(Indexer.distances), index_topk_pattern="FS")
+    engine = serve(tmp_path, kv_cache_dtype="fp8_ds_mla", dtype="bfloat16", block_size=64)
+    results = generate(engine, prompts(66, 5), tokens=3)
+    with mock.patch.object(modeling_deepseek_v3, "eager_attention_forward", attend):
+        assert_follows(results, model, tolerance=0.3)
+    with pytest.raises(AssertionError):  # The tolerance tells the chosen keys from all.
+        assert_follows(results, model, tolerance=0.3)
 
 
 def test_an_encoder(serve, tmp_path):

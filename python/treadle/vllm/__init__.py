@@ -15,12 +15,15 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """vLLM has one name for a plugin's back end, and wants another class for MLA."""
+    """vLLM has one name for a plugin's back end, and wants other classes for MLA."""
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from vllm.config import get_current_vllm_config_or_none
 
-    from treadle.vllm._backends import TreadleBackend, TreadleMLABackend
+    from treadle.vllm._backends import TreadleBackend, TreadleMLABackend, TreadleSparseBackend
 
     model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return TreadleMLABackend if model and model.use_mla else TreadleBackend
+    if not model or not model.use_mla:
+        return TreadleBackend
+    is_sparse = hasattr(model.hf_text_config, "index_topk")
+    return TreadleSparseBackend if is_sparse else TreadleMLABackend

@@ -14,9 +14,10 @@ import treadle
 from treadle._compose import Parameter, attention_text, table
 from treadle._dtypes import dtype_name
 from treadle._native import AHEAD, ALIBI, BEHIND, CAUSAL, CAUSAL_ALIBI, SINKS, SOFTCAP
+from treadle.vllm._caches import FP8_DTYPES, STEPPED, hadamard
 from treadle.vllm._clauses import all_clauses, clauses_of, with_own
 from treadle.vllm._metadata import Mask, TreadleMetadata
-from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
+from treadle.vllm._serving import Call, Need, check_engine, decline, example, need_of
 from treadle.vllm._shards import Shard
 
 _IN_SPAN = "spans[0, q.start + q.row] <= k.pos <= spans[1, q.start + q.row]"
@@ -49,10 +50,17 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         self.attn_type, self.kv_sharing_target_layer_name = attn_type, kv_sharing_target_layer_name
         self._is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._fp8 = None if self._is_encoder else FP8_DTYPES.get(kv_cache_dtype)
+        self._stepped = None if self._is_encoder else STEPPED.get(kv_cache_dtype)
 
         self._is_batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         config = get_current_vllm_config()
-        self._entries = all_clauses(config)
+        # A connector may regroup the tokens of pages, as if each token's bytes lay together.
+        decline(KV_connectors_on_a_cache_with_steps=self._stepped and config.kv_transfer_config)
+        self._entries, self._multiplies_bytes = all_clauses(config), False
+        self._rotation = None
+        if self._stepped and self._stepped.element == "i4":
+            dtype, device = config.model_config.dtype, config.device_config.device
+            self._rotation = hadamard(head_size, dtype, device)
         self._model_has_spans = config.model_config.is_mm_prefix_lm
         self._may_look_ahead = attn_type != AttentionType.DECODER or (
             config.attention_config.use_non_causal
@@ -68,7 +76,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         cache_dtype = self._fp8 or layer.dtype
         decline(
             values_of_another_head_size=layer.head_size_v != self.head_size,
-            a_cache_of_another_16_bit_dtype=not (self._fp8 or self._is_encoder)
+            a_cache_of_another_16_bit_dtype=not (self._fp8 or self._stepped or self._is_encoder)
             and layer.kv_cache_torch_dtype != cache_dtype,
         )
         masks = [Mask.BIDIRECTIONAL] if self._may_look_ahead else []
@@ -83,10 +91,13 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if self._is_encoder:
             return needs
         k = example(1, self.num_kv_heads, self.head_size, dtype=layer.dtype)
-        caches = example(2, 1, *k.shape, dtype=cache_dtype)
+        size, dtype = 2 * self.head_size, cache_dtype
+        if self._stepped:
+            size, dtype = self._stepped.bytes(self.head_size), torch.uint8
+        cache = example(1, self.num_kv_heads, page_size, size, dtype=dtype)
         scales = {name: x.cpu() for name, x in self._scales(layer).items()}
         slots = example(1, dtype=torch.int64)
-        return [*needs, need_of(treadle.write_cache, k, k, *caches, slots, **scales)]
+        return [*needs, need_of(self._write, k, k, cache, slots, scales)]
 
     def _scales(self, layer: Any) -> dict[str, Tensor]:
         return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self._fp8 else {}
@@ -128,9 +139,13 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         """Numbers are arguments, so that layers that differ only in them share their code."""
         dtype, dim = dtype_name(layer.dtype, "dtype"), self.head_size
         storage = "ragged" if self._is_encoder else "paged"
-        cached = f"{storage} {dtype_name(self._fp8 or dtype, 'kv_cache')}[{self.num_kv_heads}, D]"
+        element = self._stepped.element if self._stepped else dtype_name(self._fp8 or dtype, "k")
+        cached = f"{storage} {element}[{self.num_kv_heads}, D]"
         parameters = [Parameter("q", f"ragged {dtype}[HQ, D]", None)]
         parameters += [Parameter(name, cached, None) for name in "kv"]
+        if self._stepped:
+            steps = f"paged f32[{self.num_kv_heads}]"
+            parameters += [Parameter(name, steps, None) for name in ("k_steps", "v_steps")]
 
         factors = {"k_scale": "", "v_scale": ""}
         for name, x in self._scales(layer).items():
@@ -143,7 +158,8 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         shard, heads = self._shard, self.num_heads
         first_head = (get_tensor_model_parallel_rank() - (shard.rank if shard else 0)) * heads
         own, index = clauses_of(layer.layer_name, self._entries)
-        clauses = shard.coordinates(parameters) if shard else []
+        self._multiplies_bytes = own.precision != "exact"
+        clauses = own.of_precision() + (shard.coordinates(parameters) if shard else [])
         clauses += with_own(own, index, first_head, keep, score, parameters)
         if self.sinks is not None:
             parameters.append(table("sinks", self.sinks, str(heads))._replace(value=None))
@@ -155,10 +171,32 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         )
         return Call(text, {name: value for name, _, value in parameters if value is not None})
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def _caches(self, kv_cache: Tensor) -> dict[str, Tensor]:
         """From `[pages, heads, page_size, 2 * dim]`."""
+        if self._stepped:
+            return self._stepped.views(kv_cache)
         stored = kv_cache.view(self._fp8) if self._fp8 else kv_cache
-        return stored.transpose(1, 2).split(self.head_size, -1)
+        k, v = stored.transpose(1, 2).split(self.head_size, -1)
+        return {"k": k, "v": v}
+
+    def _rotated(self, rows: Tensor) -> Tensor:
+        """Q and K turn alike, which keeps their products."""
+        return rows if self._rotation is None else rows @ self._rotation
+
+    def _write(
+        self, k: Tensor, v: Tensor, kv_cache: Tensor, slots: Tensor, scales: dict[str, Any]
+    ) -> None:
+        caches: dict[str, Any] = self._caches(kv_cache)
+        treadle.write_cache(k, v, caches.pop("k"), caches.pop("v"), slots, **caches, **scales)
+
+    def _page_table(self, step: TreadleMetadata, page_size: int) -> Tensor:
+        """8-bit copies of K and V take room for every page that the table could name."""
+        table = step.block_table
+        if not self._multiplies_bytes or step.max_query_len == 1:
+            return table
+        if table.is_cuda and torch.cuda.is_current_stream_capturing():
+            return table  # The graph may be replayed on longer requests.
+        return table[:, : max(-(-step.max_seq_len // page_size), 1)]
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -168,8 +206,7 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
         if key.shape[0] != slot_mapping.shape[0]:  # Either may be padded.
             tokens = min(key.shape[0], slot_mapping.shape[0])
             key, value, slot_mapping = key[:tokens], value[:tokens], slot_mapping[:tokens]
-        keys, values = self._caches(kv_cache)
-        treadle.write_cache(key, value, keys, values, slot_mapping, **self._scales(layer))
+        self._write(self._rotated(key), value, kv_cache, slot_mapping, self._scales(layer))
 
     def forward(
         self,
@@ -192,18 +229,16 @@ class TreadleImpl(AttentionImpl[TreadleMetadata]):
 
         arguments: dict[str, Any] = self._scales(layer)
         if self._is_encoder:
-            arguments["kv_starts"] = step.query_start_loc
+            arguments |= {"k": key, "v": value, "kv_starts": step.query_start_loc}
         else:
-            key, value = self._caches(kv_cache)
-            arguments |= {"page_table": step.block_table, "kv_lens": step.seq_lens}
+            query, pages = self._rotated(query), self._page_table(step, kv_cache.shape[2])
+            arguments |= {**self._caches(kv_cache), "page_table": pages, "kv_lens": step.seq_lens}
         if mask is Mask.SPANS:
             arguments["spans"] = step.spans
         if self.sinks is not None:
             arguments["sinks"] = self.sinks
         attend = functools.partial(
             self._calls[mask],
-            k=key,
-            v=value,
             q_starts=step.query_start_loc,
             max_q_len=step.max_query_len,
             batch_invariant=self._is_batch_invariant,

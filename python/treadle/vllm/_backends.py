@@ -1,5 +1,6 @@
 """What vLLM asks of a back end before it builds a model."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -7,15 +8,16 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from treadle._attention_spec import AttentionSpec
 from treadle.vllm._attention import TreadleImpl
+from treadle.vllm._caches import FP8_DTYPES, STEPPED
+from treadle.vllm._latent_cache import PACKED, PACKED_BYTES
 from treadle.vllm._metadata import TreadleMetadataBuilder
-from treadle.vllm._mla import TreadleMLAImpl
-from treadle.vllm._mla_metadata import TreadleMLAMetadataBuilder
-from treadle.vllm._serving import FP8_DTYPES
+from treadle.vllm._mla import TreadleMLAImpl, TreadleSparseImpl
+from treadle.vllm._mla_metadata import TreadleMLAMetadataBuilder, TreadleSparseMetadataBuilder
+
+_UNQUANTIZED = "auto", "float16", "bfloat16"
 
 
 class _Common(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_DTYPES]
-
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
@@ -35,6 +37,7 @@ class _Common(AttentionBackend):
 
 
 class TreadleBackend(_Common):
+    supported_kv_cache_dtypes: ClassVar = [*_UNQUANTIZED, *FP8_DTYPES, *STEPPED]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -54,7 +57,17 @@ class TreadleBackend(_Common):
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
         """Later releases of vLLM ask for neither this nor the order, and use this shape."""
-        return num_blocks, num_kv_heads, block_size, 2 * head_size
+        stepped = STEPPED.get(cache_dtype_str)
+        size = stepped.bytes(head_size) if stepped else 2 * head_size
+        return num_blocks, num_kv_heads, block_size, size
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """They ask this, which makes room for the steps."""
+        stepped = STEPPED.get(spec.kv_quant_mode.name.lower())
+        if stepped is None:
+            return spec
+        return dataclasses.replace(spec, state_content_bytes=stepped.bytes(spec.head_size))
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
@@ -103,8 +116,8 @@ class TreadleBackend(_Common):
 
 
 class TreadleMLABackend(_Common):
-    # vLLM's layer views every 8-bit cache as e4m3.
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+    # vLLM's layer views every other 8-bit cache as e4m3.
+    supported_kv_cache_dtypes: ClassVar = [*_UNQUANTIZED, PACKED, "fp8", "fp8_e4m3"]
 
     @staticmethod
     def get_impl_cls() -> type[TreadleMLAImpl]:
@@ -122,8 +135,27 @@ class TreadleMLABackend(_Common):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
-        return num_blocks, block_size, head_size
+        return num_blocks, block_size, sum(PACKED_BYTES) if cache_dtype_str == PACKED else head_size
 
     @classmethod
     def is_mla(cls) -> bool:
+        return True
+
+
+class TreadleSparseBackend(TreadleMLABackend):
+    @staticmethod
+    def get_impl_cls() -> type[TreadleSparseImpl]:
+        return TreadleSparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[TreadleSparseMetadataBuilder]:
+        return TreadleSparseMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        """vLLM's indexer takes no other, and its cache has the same pages."""
+        return [64]
+
+    @classmethod
+    def is_sparse(cls) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""The `keep` and `score` clauses that the user gives layers in `--additional-config`."""
+"""The clauses that the user gives layers in `--additional-config`."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,10 @@ class Clauses(NamedTuple):
     layers: list[int] | None = None
     keep: str | None = None
     score: str | None = None
+    precision: str = "exact"
+
+    def of_precision(self) -> list[str]:
+        return [] if self.precision == "exact" else [f'precision "{self.precision}"']
 
 
 def all_clauses(config: Any) -> list[Clauses]:
@@ -30,6 +34,8 @@ def all_clauses(config: Any) -> list[Clauses]:
         clauses = Clauses(**entry)
         if not all(isinstance(x, str | None) for x in (clauses.keep, clauses.score)):
             raise ArgumentError(f"in {_WHERE}, 'keep' and 'score' must be texts: {entry!r}")
+        if clauses.precision not in ("exact", "8bit"):
+            raise ArgumentError(f"in {_WHERE}, 'precision' must be 'exact' or '8bit': {entry!r}")
         if clauses.layers is not None:
             count = config.model_config.get_total_num_hidden_layers()
             if not isinstance(clauses.layers, list) or not all(
@@ -69,4 +75,4 @@ def with_own(
     if own.score:
         clauses += [f"let score = {score}", f"let own_score =\n{own.score}"]
         score = "own_score"
-    return [*clauses, f"keep {keep}", f"score {score}"]
+    return [*clauses, *([] if keep == "true" else [f"keep {keep}"]), f"score {score}"]

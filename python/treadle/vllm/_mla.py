@@ -14,8 +14,9 @@ from treadle._compose import Parameter, attention_text
 from treadle._dtypes import dtype_name
 from treadle._native import CAUSAL
 from treadle.vllm._clauses import all_clauses, clauses_of, with_own
+from treadle.vllm._latent_cache import latent_cache
 from treadle.vllm._mla_metadata import Piece, TreadleMLAMetadata
-from treadle.vllm._serving import FP8_DTYPES, Call, Need, check_engine, decline, example, need_of
+from treadle.vllm._serving import Call, Need, check_engine, decline, example, need_of
 
 #: For the user's clauses, since a piece may hold only some of a request's keys.
 _IN_WHOLE_REQUEST = [
@@ -64,7 +65,8 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
         self.kv_lora_rank, self.kv_b_proj = kv_lora_rank, kv_b_proj
         self.qk_nope_head_dim, self.v_head_dim = qk_nope_head_dim, v_head_dim
-        self._dtype, self._fp8 = config.model_config.dtype, FP8_DTYPES.get(kv_cache_dtype)
+        self._dtype = config.model_config.dtype
+        self._cache = latent_cache(kv_cache_dtype, self._dtype, kv_lora_rank, qk_rope_head_dim)
 
         self._qk_head_dim, self._type = qk_head_dim, dtype_name(self._dtype, "dtype")
         self._query_dims = {"q": head_size}
@@ -77,6 +79,14 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
 
     def _rows(self, name: str, dim: int) -> Parameter:
         return Parameter(name, f"ragged {self._type}[HQ, {dim}]", None)
+
+    def _keys_of_latent(self) -> tuple[list[Parameter], list[str], str]:
+        """The parameters, the clauses and the mask that choose the keys of the latent cache."""
+        return [], [], CAUSAL
+
+    def _lists(self) -> dict[str, Tensor]:
+        """The arguments for those parameters."""
+        return {}
 
     def _make_calls(self, layer: Any) -> None:
         own, index = clauses_of(layer.layer_name, self._entries)
@@ -92,34 +102,29 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             text = attention_text(self.num_heads, self.head_size, parameters, self._type, clauses)
             return Call(text, {name: value for name, _, value in parameters if value is not None})
 
+        lists, before, keep = self._keys_of_latent()
         latent = [
             *(self._rows(name, dim) for name, dim in self._query_dims.items()),
-            Parameter("k", f"paged {'e4m3' if self._fp8 else self._type}[1, D]", None),
+            *self._cache.parameters(),
             Parameter("v", f"k[:{self.kv_lora_rank}]", None),
-            Parameter("step", "f32[]", None),
+            *lists,
         ]
-        self._decode = call(latent, [], CAUSAL, " * step" if self._fp8 else "")
+        self._decode = call(latent, before, keep, self._cache.factor)
 
         dims = {"q": self._qk_head_dim, "k": self._qk_head_dim, "v": self.v_head_dim}
         expanded = [self._rows(name, dim) for name, dim in dims.items()]
-        self._has_clauses = bool(own.keep or own.score)
+        self._has_clauses, precision = bool(own.keep or own.score), own.of_precision()
         if self._has_clauses:
             place = Parameter("first_key", "i32", None), Parameter("lengths", "index[batch]", None)
-            self._prefill = call([*expanded, *place], _IN_WHOLE_REQUEST, CAUSAL)
+            self._prefill = call([*expanded, *place], [*precision, *_IN_WHOLE_REQUEST], CAUSAL)
         else:
             ahead = Parameter("ahead", "i32", None)
-            self._prefill = call([*expanded, ahead], [], "k.pos <= q.pos + ahead")
+            self._prefill = call([*expanded, ahead], precision, "k.pos <= q.pos + ahead")
 
     def treadle_needs(self, layer: Any, page_size: int, device: torch.device) -> list[Need]:
         self._make_calls(layer)
-        latent = example(1, 1, self.head_size, dtype=self._dtype)
-        cache = example(1, 1, self.head_size, dtype=self._fp8 or self._dtype)
-        write = need_of(
-            self.do_kv_cache_update,
-            *(latent[:, 0, : self.kv_lora_rank], latent[..., self.kv_lora_rank :], cache),
-            *(example(1, dtype=torch.int64), self.kv_cache_dtype, layer._k_scale.cpu()),
-        )
-        if self._is_batch_invariant:
+        write = self._cache.need_to_write(layer._k_scale)
+        if self._is_batch_invariant or self.is_sparse:
             return [write, Need(self._decode.spec, page_size)]
         outputs = example(2, 1, self.num_heads, self.v_head_dim, dtype=self._dtype)
         return [
@@ -143,16 +148,8 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
         if kv_cache.numel() == 0:
             return
         tokens = min(kv_c_normed.shape[0], slot_mapping.numel())  # Either may be padded.
-        cache = (kv_cache.view(self._fp8) if self._fp8 else kv_cache).unsqueeze(2)
-        scale = k_scale if self._fp8 else None
         latent, slots = kv_c_normed[:tokens, None], slot_mapping.flatten()[:tokens]
-        if k_pe.shape[-1] == 0:
-            treadle.write_cache(latent, None, cache, None, slots, k_scale=scale)
-        else:
-            left, right = cache.split([self.kv_lora_rank, k_pe.shape[-1]], -1)
-            treadle.write_cache(
-                latent, k_pe[:tokens], left, right, slots, k_scale=scale, v_scale=scale
-            )
+        self._cache.write(latent, k_pe[:tokens], kv_cache, slots, k_scale)
 
     def forward_mqa(
         self,
@@ -169,8 +166,8 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             parts = q if "q_rest" in self._query_dims else (torch.cat(q, -1),)
         out = self._decode(
             **dict(zip(self._query_dims, parts, strict=False)),
-            k=kv_c_and_k_pe_cache.unsqueeze(2),
-            step=layer._k_scale.reshape(()),
+            **self._cache.arguments(kv_c_and_k_pe_cache, layer._k_scale),
+            **self._lists(),
             q_starts=decode.query_start_loc,
             kv_lens=decode.seq_lens,
             page_table=decode.block_table,
@@ -202,11 +199,7 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
                 lse = self._attend_to(piece, q[piece.tokens], k, v, out)[1]
 
     def _expand(self, cache: Tensor, piece: Piece, k_scale: Tensor) -> tuple[Tensor, Tensor]:
-        if self._fp8:
-            stored = cache.view(torch.uint8).index_select(0, piece.pages).view(self._fp8)
-            latent = (stored.float() * k_scale).to(self._dtype).flatten(0, 1)
-        else:
-            latent = cache.index_select(0, piece.pages).flatten(0, 1)
+        latent = self._cache.read(cache, piece.pages, k_scale).flatten(0, 1)
         expanded = self.kv_b_proj(latent[:, : self.kv_lora_rank])[0]
         own, v = expanded.view(latent.shape[0], self.num_heads, -1).split(
             [self.qk_nope_head_dim, self.v_head_dim], -1
@@ -238,3 +231,32 @@ class TreadleMLAImpl(MLAAttentionImpl[TreadleMLAMetadata]):
             out=out,
             lse=True,
         )
+
+
+class TreadleSparseImpl(TreadleMLAImpl):
+    """Each token attends to the positions that vLLM's indexer has chosen for it."""
+
+    is_sparse, supports_dense_mha_prefill = True, False
+
+    def __init__(
+        self,
+        indexer: Any = None,
+        topk_indices_buffer: Tensor | None = None,
+        index_group_builder: Any = None,
+        **others: Any,
+    ) -> None:
+        super().__init__(**others)
+        self._indexer, self._shared_choice = indexer, topk_indices_buffer
+
+    def _keys_of_latent(self) -> tuple[list[Parameter], list[str], str]:
+        """The indexer chooses no later key, and fills a short list with -1."""
+        clause = "keys chosen[q.start + q.row, n] for n < size(chosen, 1)"
+        return [Parameter("chosen", "index[_, _]", None)], [clause], "true"
+
+    def _lists(self) -> dict[str, Any]:
+        """A layer with no indexer takes an earlier one's choice. vLLM may replace a drafter's."""
+        has_own = self._indexer is not None
+        return {"chosen": self._indexer.topk_indices_buffer if has_own else self._shared_choice}
+
+    def record_logical_topk_ready(self) -> None:
+        """The indexer runs on the same stream, so there is nothing to wait for."""

@@ -57,6 +57,7 @@ class TreadleMLAMetadata:
     decode: Decodes | None
     pieces: list[Piece]
     prefill: None = None
+    shardq: None = None
 
 
 def cut(lengths: Sequence[int], most: int) -> Iterator[list[tuple[int, int, int]]]:
@@ -77,13 +78,15 @@ def cut(lengths: Sequence[int], most: int) -> Iterator[list[tuple[int, int, int]
 
 class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    _may_expand = True
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
-        self._is_batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        # Expanded keys round differently, so for the same bits prompts must count as decodes.
+        self._expands = self._may_expand and not envs.VLLM_BATCH_INVARIANT
         longest = vllm_config.model_config.max_model_len
         queries = min(vllm_config.scheduler_config.max_num_batched_tokens, longest)
         # The host's lengths may count drafts that were rejected.
@@ -97,8 +100,7 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
     ) -> TreadleMLAMetadata:
         common = common_attn_metadata
         decline(MLA_with_no_causal_mask=common.causal is not True)
-        # Expanded keys round differently, so for the same bits prompts must count as decodes.
-        longest = common.max_query_len if self._is_batch_invariant else self.reorder_batch_threshold
+        longest = self.reorder_batch_threshold if self._expands else common.max_query_len
         decodes, prompts, decode_tokens, _ = split_decodes_and_prefills(common, longest)
         decode = Decodes(
             common.query_start_loc[: decodes + 1],
@@ -147,3 +149,9 @@ class TreadleMLAMetadataBuilder(AttentionMetadataBuilder[TreadleMLAMetadata]):
                 first_page * page_size,
                 end_page < lengths[first],
             )
+
+
+class TreadleSparseMetadataBuilder(TreadleMLAMetadataBuilder):
+    """Each token has keys of its own, so those of prompts read the latent cache too."""
+
+    _may_expand = False

@@ -15,12 +15,6 @@ import treadle
 # vLLM prints only what the loggers under its own name say.
 _logger = init_logger("vllm.treadle")
 
-FP8_DTYPES = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
-
 
 class Need(NamedTuple):
     """A kernel that a layer may call."""
