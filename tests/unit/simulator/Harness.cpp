@@ -32,7 +32,7 @@ struct Parameters {
 Variant variantOf(const Snippet &snippet) {
   Variant variant;
   variant.target = "sm_90a";
-  variant.ptx = ".version 8.0\n.target sm_90a\n.address_size 64\n" + snippet.declarations +
+  variant.ptx = ".version 8.4\n.target sm_90a\n.address_size 64\n" + snippet.declarations +
                 std::string(prologue) + snippet.body + "\nret;\n}\n";
   Launch &launch = variant.plan.launches.emplace_back();
   launch.entry = "snippet";

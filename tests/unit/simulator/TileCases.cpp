@@ -1,7 +1,7 @@
 // TMA and the matrix instructions. No case knows a layout: each fills memory and registers with
 // numbers, runs one instruction, and writes out what it finds.
 #include "runtime/Numeric.h"
-#include "tests/unit/simulator/RecordedCases.h"
+#include "tests/unit/simulator/ByteOperands.h"
 
 #include <fmt/format.h>
 
@@ -58,10 +58,10 @@ std::string dumpShared(int bytes) {
                      "add.u64 %d0, %d0, %out; ld.shared.b32 %r2, [%r1]; st.global.b32 [%d0], %r2;");
 }
 
-std::string loadRegisters(int first, int count, int threads) {
+std::string loadRegisters(int first, int count, int threads, int offset = 0) {
   std::string text = "mad.wide.u32 %d0, %t, 4, %in;\n";
   for (int i = 0; i < count; ++i)
-    text += fmt::format("ld.global.b32 %r{}, [%d0+{}];\n", first + i, 4 * threads * i);
+    text += fmt::format("ld.global.b32 %r{}, [%d0+{}];\n", first + i, offset + 4 * threads * i);
   return text;
 }
 
@@ -125,6 +125,13 @@ struct Matrix {
   }
 };
 
+/// Sets %d1 and %d2 to the descriptors of A and B.
+std::string setDescriptors(const std::optional<Matrix> &a, const Matrix &b) {
+  return fmt::format("cvt.u64.u32 %d3, %s; shr.u64 %d3, %d3, 4; add.u64 %d1, %d3, {:#x};\n"
+                     "add.u64 %d2, %d3, {:#x};\n",
+                     a ? a->descriptor() : 0, b.descriptor());
+}
+
 /// Two steps on one accumulator: the first overwrites, and the second adds with B moved on by
 /// `step`.
 RecordedCase groupProduct(const std::string &name, DType dtype, int columns,
@@ -132,11 +139,10 @@ RecordedCase groupProduct(const std::string &name, DType dtype, int columns,
   constexpr int threads = 128;
   constexpr int bytes = 32768;
   std::string body =
-      fillShared(bytes, threads) + loadRegisters(8, 4, threads) +
-      fmt::format("cvt.u64.u32 %d3, %s; shr.u64 %d3, %d3, 4; add.u64 %d1, %d3, {:#x};\n"
-                  "add.u64 %d2, %d3, {:#x}; add.u64 %d3, %d2, {};\n"
+      fillShared(bytes, threads) + loadRegisters(8, 4, threads) + setDescriptors(a, b) +
+      fmt::format("add.u64 %d3, %d2, {};\n"
                   "setp.eq.u32 %p0, %s, 1; setp.ne.u32 %p1, %s, 1; wgmma.fence.sync.aligned;\n",
-                  a ? a->descriptor() : 0, b.descriptor(), step >> 4);
+                  step >> 4);
   for (const int i : {0, 1})
     body += fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, %d{4}, "
                         "%p{5}, {6}, 1, {7}{8:d};\n",
@@ -147,6 +153,102 @@ RecordedCase groupProduct(const std::string &name, DType dtype, int columns,
           storeSums(16, columns / 2, threads);
   return single("wgmma_" + name,
                 {body, threads, size_t{16} * columns, smallNumbers(dtype, bytes / 4), bytes});
+}
+
+/// A lies in the first `aBytes` of shared memory or in registers, and B in the rest.
+constexpr int aBytes = 8192;
+
+struct ByteLayout {
+  int columns = 8;
+  std::optional<Matrix> a;
+  Matrix b = {0, aBytes, 128, 256};
+  /// Each goes on by 32 bytes in A and in B.
+  int steps = 1;
+  /// Whether the first step adds to the accumulator.
+  bool accumulates = true;
+  /// Those of the float forms.
+  const char *signs = "1, 1";
+};
+
+/// Sums past the eighth column are hashed into the first eight, to keep the recording short.
+RecordedCase byteProduct(const std::string &name, const std::string &types,
+                         const ByteOperands &operands, const ByteLayout &layout = {}) {
+  constexpr int threads = 128;
+  constexpr int bytes = aBytes + 12288;
+  constexpr int firstSum = 24;
+  const int sums = layout.columns / 2;
+  std::string body = fillShared(bytes, threads) + loadRegisters(8, 4 * layout.steps, threads) +
+                     loadRegisters(firstSum, sums, threads, bytes) +
+                     setDescriptors(layout.a, layout.b) + "wgmma.fence.sync.aligned;\n";
+  for (int step = 0; step < layout.steps; ++step)
+    body += fmt::format("wgmma.mma_async.sync.aligned.m64n{}k32.{} {}, {}, %d2, {:d}{};\n"
+                        "add.u64 %d1, %d1, 2; add.u64 %d2, %d2, 2;\n",
+                        layout.columns, types, registerList(firstSum, sums),
+                        layout.a ? "%d1" : registerList(8 + 4 * step, 4),
+                        layout.accumulates || step > 0,
+                        types.starts_with("f32") ? fmt::format(", {}", layout.signs) : "");
+  body += "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;\n";
+  for (int i = 4; i < sums; ++i)
+    body += fmt::format("shf.l.wrap.b32 %r{0}, %r{0}, %r{0}, 7; add.u32 %r{0}, %r{0}, %r{1};\n",
+                        firstSum + i % 4, firstSum + i);
+  for (int i = 0; i < 4; ++i)
+    body += fmt::format("st.global.b32 [%mine+{}], %r{};\n", 4 * threads * i, firstSum + i);
+  Noise noise;
+  Words input = drawOperands(operands, aBytes, bytes - aBytes, size_t{threads} * sums, noise);
+  return single("wgmma_" + name, {body, threads, size_t{4} * threads, std::move(input), bytes});
+}
+
+std::vector<RecordedCase> byteLayoutCases() {
+  const ByteOperands floats{{0x20, 0x50}, {0x20, 0x50}, floatsBetween(-2, 8)};
+  const ByteOperands integers{{0, 0x7f}, {0, 0x7f}, {0, 0xfffff}};
+  const Matrix a{128, 0, 16, 1024};
+  const Matrix b{128, aBytes, 16, 1024};
+  return {
+      byteProduct("e4m3_scores_n80", "f32.e4m3.e4m3", floats, {80, a, b, 4, false}),
+      byteProduct("e4m3_values_n64", "f32.e4m3.e4m3", floats, {64, {}, b, 4}),
+      byteProduct("e4m3_e5m2_swizzle64_negated", "f32.e4m3.e5m2", floats,
+                  {24, {{64, 0, 16, 512}}, {64, aBytes, 16, 512}, 2, true, "-1, 1"}),
+      byteProduct("e5m2_e4m3_swizzle32_negated", "f32.e5m2.e4m3", floats,
+                  {40, {}, {32, aBytes, 16, 256}, 1, true, "1, -1"}),
+      byteProduct("e5m2_unswizzled_negated_twice", "f32.e5m2.e5m2", floats,
+                  {16, {{0, 16, 128, 384}}, {0, aBytes, 640, 128}, 1, true, "-1, -1"}),
+      byteProduct("s8_scores_n80", "s32.s8.s8", integers, {80, a, b, 4, false}),
+      byteProduct("u8_s8_values_n24", "s32.u8.s8", integers, {24, {}, b, 4}),
+      byteProduct("s8_u8", "s32.s8.u8", integers, {8, a}),
+  };
+}
+
+std::vector<RecordedCase> byteArithmeticCases() {
+  using enum Signs;
+  const std::string e4m3 = "f32.e4m3.e4m3";
+  const std::string e5m2 = "f32.e5m2.e5m2";
+  const Draw nearOne{0x28, 0x47};
+  const Draw fullSignificands{0x3e, 0x3f, 0, {}, Positive};
+  const Draw finiteE5m2{0, 0x7b};
+  const Draw zeros{0, 0, 0, {}, Positive};
+  const Draw wildAddends{0, 0x7f7fffff, 64, {0x7f800000, 0x7f800001, 0x7fc12345, 0x7f7fffff, 0}};
+  return {
+      byteProduct("e4m3_whole_range", e4m3, {{0, 0x7e}, {0, 0x7e}, floatsBetween(-4, 18)}),
+      byteProduct("e5m2_whole_range", e5m2, {finiteE5m2, finiteE5m2, floatsBetween(4, 32)}),
+      byteProduct("large_addend", e4m3, {nearOne, nearOne, floatsBetween(6, 18)}),
+      byteProduct("carries", e4m3, {fullSignificands, fullSignificands, floatsBetween(-6, 4)}),
+      byteProduct("cancellation", e4m3, {{0x10, 0x6f}, {0x10, 0x6f}, floatsBetween(-8, 4), true}),
+      byteProduct("subnormal_e4m3", "f32.e4m3.e5m2",
+                  {{0, 7, 160}, finiteE5m2, floatsBetween(-14, 2)}),
+      byteProduct("subnormal_e5m2", "f32.e5m2.e4m3",
+                  {{0, 3, 160}, {0, 0x7e}, floatsBetween(-28, -12)}),
+      byteProduct("zero_times_large", e5m2, {{0, 0x20, 232}, finiteE5m2, floatsBetween(-40, -10)}),
+      byteProduct("tiny_addend_alone", e4m3,
+                  {zeros, nearOne, {0, 0xffffff, 64, {0, 1, 0x3ff, 0x400, 0x7fff}}}),
+      byteProduct("negative_zeros", e4m3, {{0, 0, 0, {}, Negative}, fullSignificands, {}}),
+      byteProduct("e4m3_nan", e4m3, {{0, 0x7e, 2, {0x7f}}, {0, 0x7e, 2, {0x7f}}, wildAddends}),
+      byteProduct("e5m2_infinities", e5m2,
+                  {{0, 0x7b, 12, {0, 0x7c, 0x7c, 0x7c, 0x7c, 0x7d}},
+                   {0, 0x7b, 16, {0, 0, 0, 0x7c}},
+                   wildAddends}),
+      byteProduct("unread_addend", e4m3, {nearOne, nearOne, wildAddends}, {.accumulates = false}),
+      byteProduct("u8_wraps", "s32.u8.u8", {{0, 0x7f}, {0, 0x7f}, {0x7ff00000, 0x7fffffff}}),
+  };
 }
 
 struct Box {
@@ -240,6 +342,8 @@ std::vector<RecordedCase> tileCases() {
                  {{0, "16 1 0 0 2"}}),
       tensorCopy("narrow_box", {2, 2, 0, {80, 10}, {176}, {32, 8}}, {{0, "8 1"}}),
   };
+  for (const auto &more : {byteLayoutCases(), byteArithmeticCases()})
+    cases.insert(cases.end(), more.begin(), more.end());
   for (const bool stores : {false, true})
     for (const int count : {1, 2, 4})
       for (const bool transposes : {false, true})
