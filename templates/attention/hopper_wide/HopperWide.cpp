@@ -1,6 +1,16 @@
 #include "templates/attention/hopper_wide/HopperWide.h"
 
 namespace treadle::templates {
+namespace {
+
+/// The producers, any wideners, the follower and the leader.
+std::vector<Role> rolesOf(const AttentionProblem &problem) {
+  if (widensAsItLoads(problem))
+    return {{.registers = 40}, {.registers = 104}, {.registers = 160}, {}};
+  return {{.registers = 72}, {.registers = 192}, {}};
+}
+
+} // namespace
 
 WideSchedule HopperWide::choose(const Problem &problem) {
   Schedule s;
@@ -31,9 +41,12 @@ Description HopperWide::describe(const Problem &problem, const Schedule &s) {
 }
 
 void HopperWide::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  constexpr int ofProducers = 72, ofFollower = 192;
-  emitPipeline(problem, s, plan, emitMaskLaunches(problem, plan),
-               {{.registers = ofProducers}, {.registers = ofFollower}, {}}, addWideConsumers);
+  emitPipeline(problem, s, plan, emitMaskLaunches(problem, plan), rolesOf(problem),
+               [](const Pipeline &pipeline, std::vector<Role> &roles) {
+                 if (widensAsItLoads(pipeline.problem))
+                   addWideningLoaders(pipeline, roles);
+                 addWideConsumers(pipeline, roles);
+               });
 }
 
 } // namespace treadle::templates

@@ -38,5 +38,7 @@ struct HopperWide {
 
 /// Gives the last two roles their bodies.
 void addWideConsumers(const Pipeline &pipeline, std::vector<Role> &roles);
+/// In place of the pipeline's loaders: the second role, and two warps of the first.
+void addWideningLoaders(const Pipeline &pipeline, std::vector<Role> &roles);
 
 } // namespace treadle::templates

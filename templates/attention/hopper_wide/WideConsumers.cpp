@@ -150,7 +150,7 @@ private:
 void addWideConsumers(const Pipeline &pipeline, std::vector<Role> &roles) {
   const int firstBarrier = pipeline.b.reserveBarriers(BarrierCount);
   for (const bool leads : {false, true})
-    roles[leads ? 2 : 1].body = [&pipeline, firstBarrier, leads](Val warp) {
+    roles[roles.size() - (leads ? 1 : 2)].body = [&pipeline, firstBarrier, leads](Val warp) {
       WideConsumer(pipeline, firstBarrier, warp, leads).run();
     };
 }

@@ -134,8 +134,16 @@ Formula AttentionProblem::batch() const {
 std::string_view AttentionProblem::obstacleToWideTemplate() const {
   if (!target.isHopper)
     return "it needs Hopper";
-  if (!copiesKeys() || hasNarrowCache())
-    return "it needs K and V in aligned rows of 16 bits, with no clause and no k_rest";
+  if (!aligned || op.computesKeysOrValues())
+    return "it needs K and V in aligned rows, with no clause";
+  if (hasNarrowCache() || !hasPlainCache()) {
+    if (!valuesInKeys() || !isa<Float8E4M3FNType, Float8E5M2Type>(k.element))
+      return "with 8 bits, steps or k_rest it needs V in a K of e4m3 or e5m2";
+    // In f16, a small step would flush its channels to 0.
+    if (kCache.steps &&
+        (!operandType.isBF16() || computesK || (kCache.groups() > 1 && kCache.groupDim % 64 != 0)))
+      return "with steps it needs Q in bf16, and up to 8 groups of a multiple of 64 channels";
+  }
   if (v.dim <= 64)
     return "it needs more than 64 channels of V";
   if (!op.keyReductions().empty() || !op.getOutput().getOps<attn::ReduceOp>().empty())

@@ -20,7 +20,7 @@ int sharedBytes(const AttentionProblem &problem, const PortableSchedule &s) {
 } // namespace
 
 bool PortablePrefill::applies(const Problem &problem) {
-  return problem.hasPrefill() && !problem.suitsHopperPrefill();
+  return problem.hasPrefill() && !problem.isWide() && !problem.suitsHopperPrefill();
 }
 
 PortableSchedule PortablePrefill::choose(const Problem &problem) {

@@ -88,7 +88,61 @@ TEST_P(WideHeadsTest, QueriesMayComeInTwoParts) {
     }
 }
 
+/// DeepSeek's token of 656 bytes.
+Source packedLatent(const char *storage, int heads, const std::string &body,
+                    const char *parameters = "") {
+  return {fmt::format("attention packed(q: ragged bf16[{1}, 576], k: {0} e4m3[1, 512], v: k[:512],"
+                      "  k_steps: {0} f32[1, 4], k_rest: {0} bf16[1, 64]{3}) -> bf16 {{ {2} }}",
+                      storage, heads, body, parameters)};
+}
+
+class WideningLoaderTest : public OnEachTarget {
+protected:
+  void SetUp() override {
+    if (GetParam() != "sm_90a")
+      GTEST_SKIP() << "CachesTest has these caches on the decode template";
+  }
+};
+
+TEST_P(WideningLoaderTest, OnAnyPages) {
+  for (const auto &[heads, pageSize] : {std::pair{128, 64}, {16, 5}})
+    EXPECT_TRUE(Trial(packedLatent("paged", heads, causal),
+                      {.qLengths = {1, 0, 3, 1},
+                       .kvLengths = {331, 5, 70, 0},
+                       .pageSize = pageSize,
+                       .gaps = true,
+                       .logits = Logits::Mixed},
+                      platform())
+                    .matchesReference());
+}
+
+TEST_P(WideningLoaderTest, WithListsOfKeys) {
+  EXPECT_TRUE(Trial(packedLatent("indexed", 64, "keys indices[q.start + q.row, n] for n < 150",
+                                 ", indices: index[tokens, 150]"),
+                    {.qLengths = {1, 0, 2}, .kvLengths = {90, 90, 90}}, platform())
+                  .matchesReference());
+}
+
+TEST_P(WideningLoaderTest, TheStepsOfKeysThatNoQuerySeesMayBeNaN) {
+  Trial trial(packedLatent("dense", 32, "keep 0 <= q.pos - k.pos < 20"),
+              {.batch = 1, .qLength = 2, .kvLength = 170}, platform());
+  fill(narrow(trial.inputs.tensor("k_steps"), 1, 0, 149),
+       [](const Index &) { return std::nan(""); });
+  EXPECT_TRUE(trial.matchesReference());
+}
+
+TEST_P(WideningLoaderTest, OtherFormats) {
+  for (const char *parameters :
+       {"q: f16[32, 576], k: paged e4m3[1, 576], v: k[:512]",
+        "q: bf16[40, 528], k: ragged e5m2[2, 528], k_steps: ragged f32[2], v: k[:400]",
+        "q: bf16[24, 280], k: e4m3[1, 256], k_rest: dense bf16[1, 24], v: k[:256]"})
+    EXPECT_TRUE(Trial(Source{fmt::format("attention t({}) -> bf16 {{ {} }}", parameters, causal)},
+                      {.qLengths = {2, 2}, .kvLengths = {101, 40}}, platform())
+                    .matchesReference());
+}
+
 TREADLE_ON_EACH_TARGET(WideHeadsTest);
+TREADLE_ON_EACH_TARGET(WideningLoaderTest);
 
 } // namespace
 } // namespace treadle::test

@@ -15,7 +15,7 @@ bool checkPipeline(const AttentionProblem &problem, const HopperSchedule &s, Rul
 
 Description describePipeline(const AttentionProblem &problem, const HopperSchedule &s) {
   Description description{TileGrid(problem, s.rows, s).tokens, s.keys};
-  if (!loadsByTma(problem) && !problem.listsKeys())
+  if (!loadsByTma(problem) && !problem.listsKeys() && !widensAsItLoads(problem))
     description.notes.emplace_back(
         "K and V are loaded row by row, because the page size is not a multiple of 8.");
   return description;
@@ -52,6 +52,8 @@ void emitPipeline(const AttentionProblem &problem, const HopperSchedule &s, Plan
 
   roles.front().body = [&](Val warp) {
     std::vector<std::function<void()>> producers{[&] { emitScheduler(pipeline, tables); }};
+    if (widensAsItLoads(problem))
+      return runOnePerWarp(b, warp, producers);
     if (pipeline.holdsValuesInKeys() && !loadsByTma(problem)) {
       // Two warps share the rows.
       return b.when(

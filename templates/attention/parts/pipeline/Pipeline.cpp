@@ -110,6 +110,8 @@ Pipeline::Pipeline(KernelBuilder &b, const AttentionProblem &problem,
 }
 
 int Pipeline::blockReaders() const {
+  if (widensAsItLoads(problem))
+    return wideningLoaders;
   if (holdsValuesInKeys() && loadsByTma(problem))
     return 1;
   return (operands.weighsBytes() ? 1 : 2) + (hasTableWarp() ? 1 : 0);
@@ -136,6 +138,8 @@ Pipeline::StreamTiles Pipeline::allocate(bool isKeys) {
   if (!isKeys && operands.weighsBytes())
     return {b.alloc(operands.v, tensor.paddedDim(), schedule.keys, schedule.stages),
             tilesOf(operands.v)};
+  if (widensAsItLoads(problem))
+    return {tilesOf(operands.k)};
   if (tensor.hasNibbles)
     return {tilesOf(isKeys ? operands.k : operands.v),
             b.alloc(tensor.element, schedule.keys, tensor.columns(), schedule.stages)};

@@ -171,10 +171,15 @@ public:
   std::optional<Channel<BlockLabel>> entries;
 };
 
+/// Whether the template has loaders of its own, which turn 8-bit rows into tiles of 16 bits.
+inline bool widensAsItLoads(const AttentionProblem &problem) {
+  return problem.isWide() && problem.hasNarrowCache();
+}
+inline constexpr int wideningLoaders = warpsPerGroup + 2;
 /// Whether K and V are loaded in TMA boxes, whose swizzle has a period of 8 rows.
 inline bool loadsByTma(const AttentionProblem &problem) {
   return Operands(problem).quantizesKeysAndValues ||
-         (problem.pageSize % 8 == 0 && !problem.listsKeys());
+         (problem.pageSize % 8 == 0 && !problem.listsKeys() && !widensAsItLoads(problem));
 }
 /// The rows of one TMA box of K or V. A box must not cross a page.
 int boxRows(const AttentionProblem &problem, const HopperSchedule &schedule);
