@@ -27,8 +27,14 @@ DecodeSchedule Decode::choose(const Problem &problem) {
   // Every key warp reads all of Q and has a share to merge. Hopper's wide heads are faster with
   // fewer.
   s.keyWarps = 4 / std::max(s.rowWarps, problem.target.isHopper ? s.valueWarps : 1);
-  // With half the bytes in a key, a step's fixed costs would show.
-  s.keys = problem.k.hasNibbles && problem.v.hasNibbles && s.keyWarps == 4 ? 128 : 64;
+  s.keys = 64;
+  // With few bytes in a key, and steps to fetch for it, the fixed costs of a block would show.
+  constexpr int fewBytes = 264;
+  if (!problem.hasPlainCache() && !problem.computesK && !problem.computesV &&
+      problem.bytesPerKey() <= fewBytes && s.keyWarps == 4) {
+    s.keys = 128;
+    s.leastSpan = 2;
+  }
   // The sums of a wide V leave no registers for the steps of more than 16 keys.
   if (s.valueWarps > 1 && problem.kCache.steps) {
     s.keyWarps = std::min(s.keyWarps, 2);
