@@ -4,7 +4,8 @@
 //   4 wideners    read bytes and steps    find the next rows    get the slot    store byte * step
 //   2 scouts      find the next rows      ask L2 for them       get the slot    copy K's rest
 //
-// All then meet, and hand the slot over. The reads so run while the consumers still use it.
+// So the reads run while the consumers still use the slot. The scouts wait for the wideners and
+// hand it over. The wideners wait for no one, since their conversions set the kernel's speed.
 #include "templates/attention/hopper_wide/HopperWide.h"
 #include "templates/attention/parts/KeyList.h"
 #include "templates/attention/parts/UnseenKeys.h"
@@ -19,16 +20,16 @@ struct Located {
   BlockMessage message;
   Val outer, key;
 
-  Val exists() const { return inRange(key, message.kvLen); }
+  Val exists() const { return message.block.exists() && inRange(key, message.kvLen); }
   Variables variables() { return {message.variables(), outer, key}; }
 };
 
 /// One of `warps` that share the rows of each block.
 class WideningLoader {
 public:
-  WideningLoader(const Pipeline &pipeline, int barrier, Val warp, int warps)
+  WideningLoader(const Pipeline &pipeline, int firstBarrier, Val warp, int warps)
       : p_(pipeline), b_(pipeline.b), problem_(pipeline.problem), cache_(problem_.kCache),
-        warp_(warp), barrier_(barrier), rows_(pipeline.schedule.keys / warps),
+        warp_(warp), firstBarrier_(firstBarrier), rows_(pipeline.schedule.keys / warps),
         // Either has the columns of one panel, and stores them with no bank conflict.
         layout_(rows_ % 8 == 0 ? Layout{tile::warpSize, 4, 16} : Layout{tile::warpSize, 8, 8}),
         cursor_(b_) {}
@@ -40,7 +41,7 @@ public:
       const Val target = acquire();
       store(bytes, steps, target);
       clearUnseen(block.message, target);
-      meet();
+      finish(true);
       return next;
     });
   }
@@ -49,9 +50,10 @@ public:
     forEachBlock([&](const Located &block) {
       const Located next = locateNext();
       prefetch(next);
+      const Val target = acquire();
       if (cache_.rest)
-        copyRest(block, acquire());
-      meet();
+        copyRest(block, target);
+      finish(false);
       b_.when(warp_ == 0, [&] { slot().commit({block.message.block, true}); });
       return next;
     });
@@ -78,7 +80,7 @@ private:
 
   void prefetch(const Located &block) {
     constexpr int lineBytes = 128;
-    const Val valid = block.message.block.exists() && block.exists();
+    const Val valid = block.exists();
     for (const std::optional<HeadsTensor> &tensor : {{cache_.stored}, cache_.steps, cache_.rest}) {
       if (!tensor)
         continue;
@@ -164,9 +166,10 @@ private:
     slot().acquire();
     return b_.viewRows(slot().tile(), warp_ * rows_, rows_);
   }
-  void meet() {
+  /// Each slot has a named barrier, so a warp that goes on cannot arrive twice at one.
+  void finish(bool goesOn) {
     b_.fence();
-    b_.barrier(barrier_, wideningLoaders * tile::warpSize);
+    b_.barrier(firstBarrier_ + slot().index(), wideningLoaders * tile::warpSize, goesOn);
   }
 
   /// The warp's rows, as many at a time as `layout` has.
@@ -197,7 +200,7 @@ private:
   const AttentionProblem &problem_;
   const CacheTensors &cache_;
   Val warp_;
-  int barrier_, rows_;
+  int firstBarrier_, rows_;
   Layout layout_;
   Cursor cursor_;
 };
@@ -205,7 +208,7 @@ private:
 } // namespace
 
 void addWideningLoaders(const Pipeline &pipeline, std::vector<Role> &roles) {
-  const int barrier = pipeline.b.reserveBarriers(1);
+  const int barrier = pipeline.b.reserveBarriers(pipeline.schedule.stages);
   roles[0].body = [&pipeline, barrier, scheduler = roles[0].body](Val warp) {
     pipeline.b.when(
         inRange(warp - 1, scouts),

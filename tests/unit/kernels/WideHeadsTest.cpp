@@ -131,14 +131,18 @@ TEST_P(WideningLoaderTest, TheStepsOfKeysThatNoQuerySeesMayBeNaN) {
   EXPECT_TRUE(trial.matchesReference());
 }
 
-TEST_P(WideningLoaderTest, OtherFormats) {
-  for (const char *parameters :
-       {"q: f16[32, 576], k: paged e4m3[1, 576], v: k[:512]",
-        "q: bf16[40, 528], k: ragged e5m2[2, 528], k_steps: ragged f32[2], v: k[:400]",
-        "q: bf16[24, 280], k: e4m3[1, 256], k_rest: dense bf16[1, 24], v: k[:256]"})
-    EXPECT_TRUE(Trial(Source{fmt::format("attention t({}) -> bf16 {{ {} }}", parameters, causal)},
-                      {.qLengths = {2, 2}, .kvLengths = {101, 40}}, platform())
-                    .matchesReference());
+TEST_P(WideningLoaderTest, OtherFormatsAndSchedules) {
+  for (const auto &[parameters, schedule] :
+       {std::pair{"q: f16[32, 576], k: paged e4m3[1, 576], v: k[:512]", "wide.keys=64"},
+        {"q: bf16[40, 528], k: ragged e5m2[2, 528], k_steps: ragged f32[2], v: k[:400]",
+         "wide.keys=48"},
+        {"q: bf16[24, 280], k: e4m3[1, 256], k_rest: dense bf16[1, 24], v: k[:256]",
+         "wide.keys=16 wide.stages=3"}}) {
+    const Source source{.text = fmt::format("attention t({}) -> bf16 {{ {} }}", parameters, causal),
+                        .schedule = schedule};
+    EXPECT_TRUE(
+        Trial(source, {.qLengths = {2, 2}, .kvLengths = {101, 40}}, platform()).matchesReference());
+  }
 }
 
 TREADLE_ON_EACH_TARGET(WideHeadsTest);
