@@ -30,11 +30,10 @@ std::vector<double> distancesFromMean(std::span<const double> keys, size_t dim) 
   return distances;
 }
 
-/// `key` is what is multiplied, or a bound on it.
+/// `key` is what is multiplied, or a bound on it, and `ofKey` the error of its elements.
 double dotError(const attn::EightBitProducts &products, std::span<const double> query,
-                std::span<const double> key, double dot) {
+                std::span<const double> key, double ofKey, double dot) {
   const double largestOfQuery = largestFinite(query);
-  const double ofKey = products.roundsKeysAndValues ? i8Rounding * largestFinite(key) : 0;
   ErrorSum errors, terms;
   for (const auto [q, k] : llvm::zip_equal(query, key)) {
     terms.add(q * k);
@@ -59,9 +58,12 @@ EightBitErrors::EightBitErrors(const attn::EightBitProducts &products, const Att
   const std::vector<double> distances =
       products.roundsKeysAndValues ? distancesFromMean(row.keys, dim) : std::vector<double>();
   const std::span<const double> keys = products.roundsKeysAndValues ? distances : row.keys;
+  // Keys of about the same size share a step.
+  const double ofKey = i8Rounding * largestFinite(distances);
   double heaviest = 0;
   for (size_t key = 0; key < row.dots.size(); ++key) {
-    dots.push_back(dotError(products, row.query, keys.subspan(key * dim, dim), row.dots[key]));
+    dots.push_back(
+        dotError(products, row.query, keys.subspan(key * dim, dim), ofKey, row.dots[key]));
     heaviest = std::max(heaviest, row.weights[key] * std::abs(row.factorOf(key)));
   }
   if (products.v) {

@@ -18,7 +18,7 @@ from transformers.models.mistral.modeling_mistral import eager_attention_forward
 import treadle
 from benchmarks import engine as benchmark
 from models import SIZES, as_cached, assert_follows, generate, prompts, saved
-from treadle.vllm._serving import Call
+from treadle.vllm._serving import Call, Need
 
 HERE = Path(__file__).parent
 
@@ -82,6 +82,12 @@ def test_a_cache_with_steps_and_leave_to_multiply_in_8_bits(serve, tmp_path, mon
     with mock.patch.object(modeling_mistral, "eager_attention_forward", attend):
         assert_follows(generate(engine, prompts(50, 5), tokens=3), model, tolerance=0.1)
     assert prompt_calls == {(False, False), (True, True)}
+
+
+def test_the_workspace_of_8_bit_layers_has_a_bound():
+    spec = """attention a(q: ragged bf16[8, 128], k: paged bf16[1, 128], v: paged bf16[1, 128])
+        -> bf16 { precision "8bit" }"""
+    assert 0 < Need(spec, 16).workspace_bound(device=None, target="sm_90a", sms=132) < 1 << 28
 
 
 @pytest.mark.parametrize("is_mla", [False, True])

@@ -7,6 +7,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from treadle._compose import Parameter
 from treadle._errors import ArgumentError
 
+EIGHT_BITS = 'precision "8bit"'
 _WHERE = "'treadle' in --additional-config"
 
 
@@ -18,7 +19,7 @@ class Clauses(NamedTuple):
     precision: str = "exact"
 
     def of_precision(self) -> list[str]:
-        return [] if self.precision == "exact" else [f'precision "{self.precision}"']
+        return [] if self.precision == "exact" else [EIGHT_BITS]
 
 
 def all_clauses(config: Any) -> list[Clauses]:

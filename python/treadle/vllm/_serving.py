@@ -11,6 +11,7 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 import treadle
+from treadle.vllm._clauses import EIGHT_BITS
 
 # vLLM prints only what the loggers under its own name say.
 _logger = init_logger("vllm.treadle")
@@ -22,6 +23,14 @@ class Need(NamedTuple):
     spec: str
     #: If its code depends on that.
     page_size: int | None = None
+
+    def traits(self) -> dict[str, Any]:
+        return {"page_size": self.page_size} if self.page_size else {}
+
+    def workspace_bound(self, **gpu: Any) -> int:
+        """Without 8-bit copies. They grow with the call, which then takes Treadle's own memory."""
+        exact = treadle.compile(self.spec.replace(EIGHT_BITS, ""))
+        return exact.workspace_bound(**gpu, **self.traits())
 
 
 #: By spec, enough for any call. `prepare` fills it.
@@ -91,10 +100,8 @@ def prepare(config: Any, names: Sequence[str], page_size: int, device: torch.dev
             needs.update(impl.treadle_needs(layer, page_size, device))
 
     def prepare_one(need: Need) -> int:
-        traits: dict[str, Any] = {"page_size": need.page_size} if need.page_size else {}
-        kernel = treadle.compile(need.spec)
-        kernel.prepare_all(device=ordinal, **traits)
-        return kernel.workspace_bound(device=ordinal, **traits)
+        treadle.compile(need.spec).prepare_all(device=ordinal, **need.traits())
+        return need.workspace_bound(device=ordinal)
 
     ordinal = torch.cuda.current_device() if device.type == "cuda" else None
     before, start = treadle.stats(), time.perf_counter()

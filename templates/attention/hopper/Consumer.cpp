@@ -1,4 +1,5 @@
 #include "templates/attention/hopper/HopperPrefill.h"
+#include "templates/attention/hopper/QuantizedBlock.h"
 #include "templates/attention/hopper/SlicedProduct.h"
 #include "templates/attention/parts/Weights.h"
 
@@ -35,7 +36,7 @@ private:
   void step(const QueryRows &rows, const Scoring &ofTile) {
     const auto [pendingS, pendingO] = startProducts(true);
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
-    const Val S = scoring.restore(finishQK(pendingS));
+    const Val S = finishQK(pendingS, scoring, false);
     if (schedule_.speculative) {
       O_ = finishPV(pendingO);
       P_ = weights_.plain().weighSpeculatively(S, firstKey(), block_.masked(), scoring, rows.valid,
@@ -58,7 +59,7 @@ private:
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
     const Weights earlier =
         std::exchange(weights_, Weights(b_, problem_, warpRows, schedule_.slack));
-    ScaledWeights weights{scoring.restore(finishQK(pendingS))};
+    ScaledWeights weights{finishQK(pendingS, scoring, true)};
     if (weighsBytes())
       weights.gain = b_.splat(0.0, warpRows, 1, fragment);
     // Beside a `weights` region, the branch would spill registers.
@@ -137,70 +138,76 @@ private:
         });
   }
 
-  /// In this warpgroup's turn. If V is taken in slices, O is complete when this returns.
+  /// In this warpgroup's turn. If V is taken in slices, O is complete when this returns, and the
+  /// turn lasts until S is.
   std::pair<Val, Val> startProducts(bool withValues) {
-    block_ = p_.k.ready[cursor_].wait().block;
-    const Val Q =
-        b_.viewRows(p_.queries[tileCursor_].tile(), group_ * warpgroupRows, warpgroupRows);
-    const auto startQK = [&] { return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile()); };
+    const auto waitForKeys = [&] { block_ = p_.k.ready[cursor_].wait().block; };
+    const auto rowsOfQ = [&] {
+      return b_.viewRows(p_.queries[tileCursor_].tile(), group_ * warpgroupRows, warpgroupRows);
+    };
+    const auto startQK = [&](Val Q) {
+      return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile(), QuantizedBlock::startOfDots(p_));
+    };
     if (!withValues || !isSliced()) {
+      waitForKeys();
+      const Val Q = rowsOfQ();
       turns_.take();
-      const Val pendingS = startQK();
+      const Val pendingS = startQK(Q);
       const Val pendingO = withValues ? startPV() : Val();
-      turns_.pass();
+      if (!isSliced())
+        turns_.pass();
       return {pendingS, pendingO};
     }
-    SlicedProduct product = slicedProduct();
+    const Val V = waitForValues();
     turns_.take();
-    product.start(schedule_.slice);
+    SlicedProduct product = startSlices(V);
+    waitForKeys();
+    product.startRest();
     product.makeRoom(schedule_.keys / 2);
-    const Val pendingS = startQK();
-    turns_.pass();
+    const Val pendingS = startQK(rowsOfQ());
     O_ = product.finish();
     releaseValues();
     return {pendingS, {}};
   }
 
-  SlicedProduct slicedProduct() {
+  Val waitForValues() {
     const auto V = p_.v.ready[cursor_.previous()];
     V.wait();
-    return {b_, P_, V.tile(), gain_, O_, registers_};
+    return V.tile();
   }
+
+  SlicedProduct startSlices(Val V) { return {b_, P_, V, gain_, O_, schedule_.slice, registers_}; }
 
   Val lastProduct() {
     if (!isSliced())
       return finishPV(startPV());
-    SlicedProduct product = slicedProduct();
-    product.start(schedule_.slice);
+    SlicedProduct product = startSlices(waitForValues());
+    product.startRest();
     const Val O = product.finish();
     releaseValues();
     return O;
   }
 
-  Val finishQK(Val pending) {
+  Val finishQK(Val pending, const Scoring &scoring, bool isFirst) {
     if (const auto &entries = p_.entries)
       (*entries)[cursor_].wait();
+    if (p_.operands.quantizesKeysAndValues)
+      quantized_.emplace(p_, cursor_, scoring, !isFirst);
     Val S = b_.mmaWait(pending);
-    if (p_.operands.k.isInteger())
+    if (isSliced())
+      turns_.pass();
+    if (quantized_)
+      S = quantized_->dotsOf(S);
+    else if (p_.operands.k.isInteger())
       S = toF32(S);
-    if (p_.operands.quantizesKeysAndValues) {
-      const Val steps = p_.stepsOf(cursor_);
-      const int rows = steps.shared().getRows() - 1;
-      std::vector<Val> ofKeys;
-      ofKeys.reserve(rows);
-      for (int row = 0; row < rows; ++row)
-        ofKeys.push_back(b_.load(b_.viewRows(steps, row, 1), fragment));
-      S = S * b_.join(ofKeys);
-      valueStep_.emplace(b_.load(b_.viewColumns(b_.viewRows(steps, rows, 1), 0, 1),
-                                 {fragment.threads, fragment.lanes, 1}));
-    }
     releaseKeys();
-    return p_.steps.empty() ? S : p_.steps.scaleDots(S, slotOfEntries());
+    return scoring.restore(p_.steps.empty() ? S : p_.steps.scaleDots(S, slotOfEntries()));
   }
 
   ScaledWeights weigh(Val S, const Scoring &scoring, bool isFirst) {
     if (weighsBytes())
-      return weights_.weighScaled(S, firstKey(), block_.masked(), scoring, isFirst);
+      return weights_.weighScaled(S, quantized_ ? quantized_->encoding() : std::nullopt, firstKey(),
+                                  block_.masked(), scoring, isFirst);
     return {weights_.weigh(S, firstKey(), block_.masked(), scoring, isFirst)};
   }
 
@@ -209,7 +216,7 @@ private:
     const Val P = scoring.thin(weights.P, firstKey());
     P_ = asOperand(p_.steps.empty() ? P : p_.steps.scaleWeights(P, slotOfEntries()));
     if (weighsBytes())
-      gain_ = valueStep_ ? weights.gain * *valueStep_ : weights.gain;
+      gain_ = quantized_ ? weights.gain * quantized_->valueStep() : weights.gain;
   }
 
   Val asOperand(Val P) { return b_.convert(weighsBytes() ? b_.regroup(P) : P, p_.operands.p); }
@@ -221,9 +228,8 @@ private:
   }
 
   Val startPV() {
-    const auto V = p_.v.ready[cursor_.previous()];
-    V.wait();
-    return weighsBytes() ? b_.mmaAsyncTransposed(P_, V.tile()) : b_.mmaAsync(P_, V.tile(), O_);
+    const Val V = waitForValues();
+    return weighsBytes() ? b_.mmaAsyncTransposed(P_, V) : b_.mmaAsync(P_, V, O_);
   }
 
   Val finishPV(Val pending) {
@@ -288,9 +294,10 @@ private:
   Val P_, O_;
   Weights weights_;
   int registers_;
-  /// What the product of an 8-bit P with V is worth, and the step of this block of a quantized V.
+  /// What the product of an 8-bit P with V is worth.
   Val gain_;
-  std::optional<Val> valueStep_;
+  /// Of the step at hand, if the kernel reads quantized copies.
+  std::optional<QuantizedBlock> quantized_;
 };
 
 } // namespace

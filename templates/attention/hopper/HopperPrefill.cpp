@@ -2,11 +2,19 @@
 
 #include "dialect/attn/Queries.h"
 #include "templates/attention/parts/Scoring.h"
+#include "templates/attention/parts/Window.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 
+#include <fmt/format.h>
+
 namespace treadle::templates {
 namespace {
+
+/// Beside a score of more steps the products take no time, and its copies would take ptxas long.
+constexpr int longScore = 32;
+/// A block for an 8-bit product with V has a multiple of this many.
+constexpr int keysOfBytes = QuantizedCopies::stepColumns;
 
 /// What the spec's `score` adds to the work on each dot product.
 struct ScoreWork {
@@ -46,10 +54,10 @@ int consumerRegisters(const AttentionProblem &problem, const HopperSchedule &s) 
   const int ofO = problem.v.paddedDim() / 2, ofS = s.keys / 2;
   if (!Operands(problem).weighsBytes())
     return ofS + ofS / 2 + ofO + 24;
-  // A product of bytes is summed apart from O.
-  return (s.slice == 0 ? ofS + ofS / 4 + ofO
-                       : std::max(ofS, ofS / 4 + std::min(s.slice / 2, ofO))) +
-         ofO + 24;
+  // A product of bytes is summed apart from O. A slice's takes turns with S.
+  if (s.slice == 0)
+    return ofS + ofS / 4 + 2 * ofO + 24;
+  return std::max(ofS, ofS / 4 + std::min(s.slice / 2, ofO)) + ofO + 16;
 }
 
 /// The most keys with which a `weights` region spills no registers. With a softmax it needs the dot
@@ -81,7 +89,7 @@ HopperSchedule withStagedPairs(const AttentionProblem &problem, const HopperSche
   constexpr int leastKeys = 64;
   HopperSchedule s = plain;
   s.stagePairs = 1;
-  for (; s.keys >= leastKeys; s.keys -= 32) {
+  for (; s.keys >= leastKeys; s.keys -= Operands(problem).weighsBytes() ? keysOfBytes : 32) {
     HopperSchedule lean = s;
     lean.queryBuffers = 1;
     lean.overlapTiles = false;
@@ -131,21 +139,83 @@ void emitKernel(const AttentionProblem &problem, const HopperSchedule &s, Plan &
                copies);
 }
 
-/// For an 8-bit product with V.
-HopperSchedule chooseForBytes(const AttentionProblem &problem) {
-  HopperSchedule s;
-  s.rows = 128;
-  s.keys = 128;
-  s.slice = 64;
+bool fits(const AttentionProblem &problem, const HopperSchedule &s) {
+  return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock;
+}
+
+/// Gives up a buffer of Q, and then keys, until the tiles fit. Tables get what room is left.
+HopperSchedule withinSharedMemory(const AttentionProblem &problem, HopperSchedule s, int keyStep) {
   s.chooseOrder(problem);
-  const auto fits = [&] {
-    return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock;
-  };
-  if (!fits()) {
+  if (!fits(problem, s)) {
     s.queryBuffers = 1;
     s.overlapTiles = false;
   }
-  return s;
+  while (!fits(problem, s))
+    s.keys -= keyStep;
+  // The shortest steps of three warpgroups do not pay for the barrier.
+  s.stageTables = !readsByKey(problem).empty() && !(s.consumers() == 3 && s.keys == 64);
+  if (s.stageTables && !fits(problem, s))
+    s.stageTables = false;
+  return canStagePairs(problem, s) ? withStagedPairs(problem, s) : s;
+}
+
+/// For an 8-bit product with V. A warp's own latencies bound these kernels, not the tensor cores.
+HopperSchedule chooseForBytes(const AttentionProblem &problem) {
+  const Operands operands(problem);
+  const ScoreWork score(problem);
+  const bool isPlain = score.steps == 0 && problem.op.getWeights().empty() &&
+                       problem.op.getDropout().empty() && readsByKey(problem).empty() &&
+                       readsOfBits(problem).empty() && !problem.surveysMask();
+  const int dim = problem.v.dim;
+  HopperSchedule s;
+  s.rows = 128;
+  s.keys =
+      !problem.op.getWeights().empty() || score.steps > longScore || (dim > 192 && score.readsTable)
+          ? 64
+          : 128;
+  s.slack = mostSlack(problem);
+  s.slice = s.keys;
+  s.pingPong = dim > 128;
+  if (isPlain && problem.q.dim <= 128 && dim <= (operands.quantizesKeysAndValues ? 128 : 96)) {
+    s.rows = 192;
+    s.slice = 64;
+    s.pingPong = true;
+  } else if (isPlain && dim <= 128 && !operands.quantizesQueries) {
+    s.slice = 0;
+  }
+  return withinSharedMemory(problem, s, keysOfBytes);
+}
+
+/// Without shared heads, a tile of 192 tokens computes far more pairs than a narrow window keeps.
+bool hasNarrowWindow(const AttentionProblem &problem) {
+  constexpr int widest = 1024;
+  const mlir::Value window = windowOf(problem);
+  auto constant = window ? window.getDefiningOp<mlir::arith::ConstantIntOp>() : nullptr;
+  return window && (!constant || constant.value() <= widest) && problem.groupSize() % 2 == 1 &&
+         !problem.wantsPlainSchedule;
+}
+
+std::vector<std::string> notesOnOperands(const AttentionProblem &problem) {
+  const Operands operands(problem);
+  std::vector<std::string> notes;
+  if (problem.op.getEightBit() && operands.scoresBytes() && !operands.weighsBytes())
+    notes.emplace_back(
+        problem.v.element.isInteger()
+            ? "The weights and V are multiplied in 16 bits, because V holds integers."
+            : "The weights and V are multiplied in 16 bits, because TMA cannot load V as it is.");
+  if (operands.quantizesQueries && problem.common.eightBits != Always) {
+    const CopyCosts costs(problem);
+    notes.push_back(fmt::format(
+        "The exact kernel runs in the calls where quantizing would be slower: those with fewer "
+        "tiles "
+        "than SMs, and those whose queries see fewer than {}{} keys on average. It runs with "
+        "batch_invariant too.",
+        costs.ofRow,
+        costs.ofKeys == 0
+            ? ""
+            : fmt::format(" + {} * k.len / q.len", costs.ofKeys / problem.groupSize())));
+  }
+  return notes;
 }
 
 } // namespace
@@ -171,16 +241,22 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
     s.rows = 192;
     s.keys = 80;
   }
-  // Beside a long score the products take no time, and its copies would take ptxas long.
-  constexpr int longScore = 32, mostScoreSteps = 128 * 80;
+  const bool isWindowed =
+      s.rows == 192 && !straddles && score.steps == 0 && hasNarrowWindow(problem);
+  if (isWindowed) {
+    s.rows = 128;
+    s.pingPong = false;
+  }
+  constexpr int mostScoreSteps = 128 * 80;
   if (const int steps = score.steps + stepsByKey(problem.op.getWeights()); steps > longScore)
     s.keys = std::clamp(mostScoreSteps / steps / 16 * 16, 32, s.keys);
   // Skipping the maximum pays where plain arithmetic takes longer than the products.
-  s.speculative = score.steps <= longScore && !score.readsTable && !score.callsFunction &&
-                  problem.op.getDropout().empty() && problem.op.getWeights().empty() &&
-                  !problem.vCache.steps &&
+  s.speculative = !isWindowed && score.steps <= longScore && !score.readsTable &&
+                  !score.callsFunction && problem.op.getDropout().empty() &&
+                  problem.op.getWeights().empty() && !problem.vCache.steps &&
                   (!score.callsTanh || problem.q.dim + problem.v.dim <= 256) &&
-                  (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
+                  (problem.q.dim + problem.v.dim <= 160 || score.steps > 0 ||
+                   (Operands(problem).scoresBytes() && problem.v.dim <= 128));
   // It pays twice for each block that raises a maximum, which peaked logits often would.
   if (s.speculative)
     s.slack = mostSlack(problem);
@@ -193,21 +269,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
   }
   if (!problem.op.getWeights().empty())
     s.keys = std::min(s.keys, keysBesideWeights(problem, s));
-  s.chooseOrder(problem);
-  const auto fits = [&] {
-    return Pipeline::sharedBytes(problem, s) <= problem.target.sharedBytesPerBlock;
-  };
-  if (!fits()) {
-    s.queryBuffers = 1;
-    s.overlapTiles = false;
-  }
-  while (!fits())
-    s.keys -= 16;
-  // The shortest steps of three warpgroups do not pay for the barrier.
-  s.stageTables = !readsByKey(problem).empty() && !(s.consumers() == 3 && s.keys == 64);
-  if (s.stageTables && !fits())
-    s.stageTables = false;
-  return canStagePairs(problem, s) ? withStagedPairs(problem, s) : s;
+  return withinSharedMemory(problem, s, 16);
 }
 
 void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rules) {
@@ -215,7 +277,7 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
   rules.require(s.rows == 128 || widenedStreams(problem) == 0,
                 "rows must be 128 if K or V has 8 bits");
   if (Operands(problem).weighsBytes()) {
-    rules.require(s.keys % 64 == 0, "with 8-bit weights, keys must be a multiple of 64");
+    rules.require(s.keys % keysOfBytes == 0, "with 8-bit weights, keys must be a multiple of 64");
     rules.require(s.slice % 16 == 0, "slice must be a multiple of 16");
     rules.require(!s.speculative, "hopeful must be 0 with 8-bit weights");
   }
@@ -233,6 +295,11 @@ void HopperPrefill::check(const Problem &problem, const Schedule &s, Rules &rule
 }
 
 Axes HopperPrefill::candidates(const Problem &problem, const Schedule &s) {
+  if (Operands(problem).weighsBytes())
+    return {{"rows=128", "rows=192"},
+            {"keys=128", "keys=192"},
+            {"slice=0", "slice=32", "slice=64", "slice=128"},
+            {"ping_pong=0", "ping_pong=1"}};
   Axes axes{{"rows=128", "rows=192"},
             {"keys=64", "keys=80", "keys=96", "keys=128", "keys=160", "keys=176", "keys=192"},
             {"", "stages=3", "ping_pong=0", "pack=1", "slack=0",
@@ -249,6 +316,7 @@ Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
   if (const int stages = fitted(problem, s).stagePairs; stages != s.stagePairs)
     description.notes.push_back(
         "Shared memory has room only for stage_pairs=" + std::to_string(stages) + ".");
+  llvm::append_range(description.notes, notesOnOperands(problem));
   return description;
 }
 

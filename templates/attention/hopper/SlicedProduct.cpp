@@ -9,19 +9,25 @@ constexpr int otherRegisters = 24;
 } // namespace
 
 SlicedProduct::SlicedProduct(KernelBuilder &b, Val P, Val transposedV, Val gain, Val O,
-                             int registers)
-    : b_(b), P_(P), transposedV_(transposedV), gain_(gain), O_(O),
+                             int channels, int registers)
+    : b_(b), P_(P), transposedV_(transposedV), gain_(gain), O_(O), channels_(channels),
       freeRegisters_(registers - O.regs().getColumns() / 2 - P.regs().getColumns() / 8 -
-                     otherRegisters - (getenv("TX") ? atoi(getenv("TX")) : 0)) {}
+                     otherRegisters) {
+  startSlice();
+}
 
-void SlicedProduct::start(int channels) {
-  const int all = O_.regs().getColumns();
-  for (int first = 0; first < all; first += channels) {
-    const int count = std::min(channels, all - first);
-    makeRoom(count / 2);
-    running_.push_back(b_.mmaAsyncTransposed(P_, b_.viewRows(transposedV_, first, count)));
-    freeRegisters_ -= count / 2;
-  }
+void SlicedProduct::startSlice() {
+  // The narrow one comes first, since S can take over the registers only of one that is as wide.
+  const int count = (O_.regs().getColumns() - startedChannels_ - 1) % channels_ + 1;
+  makeRoom(count / 2);
+  running_.push_back(b_.mmaAsyncTransposed(P_, b_.viewRows(transposedV_, startedChannels_, count)));
+  startedChannels_ += count;
+  freeRegisters_ -= count / 2;
+}
+
+void SlicedProduct::startRest() {
+  while (startedChannels_ < O_.regs().getColumns())
+    startSlice();
 }
 
 void SlicedProduct::makeRoom(int registers) {

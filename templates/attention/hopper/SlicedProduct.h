@@ -10,24 +10,27 @@ namespace treadle::templates {
 
 class SlicedProduct {
 public:
-  /// `transposedV` is in shared memory. `registers` are all that a thread has.
-  SlicedProduct(KernelBuilder &b, Val P, Val transposedV, Val gain, Val O, int registers);
+  /// Starts the first slice of `channels`. `transposedV` is in shared memory, and `registers` are
+  /// all that a thread has.
+  SlicedProduct(KernelBuilder &b, Val P, Val transposedV, Val gain, Val O, int channels,
+                int registers);
 
-  /// Starts every slice, as soon as there is room for it.
-  void start(int channels);
+  /// Each as soon as there is room for it.
+  void startRest();
   /// Adds the oldest slices to O until so many registers are free.
   void makeRoom(int registers);
   Val finish();
 
 private:
+  void startSlice();
   void addOldest();
 
   KernelBuilder &b_;
   Val P_, transposedV_, gain_, O_;
-  int freeRegisters_;
+  int channels_, freeRegisters_;
   std::deque<Val> running_;
   std::vector<Val> added_;
-  int addedChannels_ = 0;
+  int startedChannels_ = 0, addedChannels_ = 0;
 };
 
 } // namespace treadle::templates

@@ -72,7 +72,7 @@ public:
   /// Positive. A score times the first is a logit, and times the second a logit in base 2.
   Val scale() const { return scale_; }
   Val unit() const { return unit_; }
-  /// What every logit of a row then lacks, if anything.
+  /// What every logit of a row then lacks. Only a linear score has it.
   std::optional<Val> shift() const { return shift_; }
 
 private:

@@ -2,6 +2,8 @@
 #include "compiler/Compile.h"
 #include "tests/unit/kernels/Harness.h"
 
+#include "llvm/ADT/STLFunctionalExtras.h"
+
 #include <cmath>
 #include <random>
 

@@ -51,7 +51,8 @@ struct HopperSchedule : Tiling, TileOrder {
 
 /// bf16 has more range than f16. But beside a far higher sink, more weights would be flushed to 0.
 inline int mostSlack(const AttentionProblem &problem) {
-  return problem.operandType.isBF16() && problem.op.getSink().empty() ? 24 : usualSlack;
+  const bool hasRange = problem.operandType.isBF16() || Operands(problem).weighsBytes();
+  return hasRange && problem.op.getSink().empty() ? 24 : usualSlack;
 }
 
 /// Which block of keys a slot holds, if its readers need to know.

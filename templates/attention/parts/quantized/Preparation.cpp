@@ -23,7 +23,7 @@ Val surplusOf(KernelBuilder &b, const QuantizedCopies &copies, const QueryTile &
     blocks = blocks + toI32(exists);
     return exists;
   });
-  const CopyCosts costs(copies.operands);
+  const CopyCosts costs(problem);
   const Val rows = toF32(tile.request.qLen) * problem.groupSize();
   return toF32(blocks) * copies.tiling.keys - costs.ofRow -
          toF32(tile.request.kvLen) * costs.ofKeys / rows;

@@ -1,5 +1,7 @@
 #include "templates/attention/parts/quantized/QuantizedCopies.h"
 
+#include "templates/attention/parts/Window.h"
+
 namespace treadle::templates {
 namespace {
 
@@ -15,15 +17,27 @@ Formula shapesMayPay(const AttentionProblem &problem, const CopyCosts &costs,
     queries = select(TensorArgument("max_q_len").given(), min(queries, hint), queries);
   const Formula keys = min(problem.mostKeys(), longest), rows = queries * problem.groupSize();
   const bool isHalved = !problem.op.getKeep().empty() && !problem.q.isRagged();
-  const Formula seen = isHalved ? keys - min(queries, keys) / 2 : keys;
+  Formula seen = isHalved ? keys - min(queries, keys) / 2 : keys;
+  if (const mlir::Value window = windowOf(problem)) {
+    auto constant = window.getDefiningOp<mlir::arith::ConstantIntOp>();
+    const Formula width = constant ? Formula(std::clamp<int64_t>(constant.value(), 0, longest))
+                                   : Formula::scalar(window.getDefiningOp<attn::ArgOp>().getName());
+    seen = min(seen, 2 * max(min(width, longest), 0));
+  }
   // With few tiles the exact kernel wins, since it splits their keys.
   return Formula::sms() <= tiles && costs.ofRow * rows + costs.ofKeys * keys <= seen * rows;
 }
 
 } // namespace
 
-CopyCosts::CopyCosts(const Operands &operands)
-    : ofRow(1000), ofKeys(operands.quantizesKeysAndValues ? 2000 : 0) {}
+/// From an H100's times: those of the copies, over what an 8-bit pair saves. That is more at wide
+/// heads, and where the exact kernel has to widen K and V.
+CopyCosts::CopyCosts(const AttentionProblem &problem) {
+  const Operands operands(problem);
+  const int factor = problem.q.dim + problem.v.dim > 384 ? 1 : 2;
+  ofRow = factor * (operands.quantizesKeysAndValues ? 1500 : operands.weighsBytes() ? 500 : 750);
+  ofKeys = factor * (operands.quantizesKeysAndValues ? 2100 : 0);
+}
 
 QuantizedCopies::QuantizedCopies(Plan &plan, const AttentionProblem &problem, const Tiling &tiling,
                                  const TileOrder &order)
@@ -33,7 +47,7 @@ QuantizedCopies::QuantizedCopies(Plan &plan, const AttentionProblem &problem, co
              (problem.common.eightBits == Always
                   ? Formula(1)
                   : isSmallEnough() &&
-                        shapesMayPay(problem, CopyCosts(operands),
+                        shapesMayPay(problem, CopyCosts(problem),
                                      PrefillTiles::mostTiles(problem, tiling.rows, order)))),
       decision(reserve("decision", 4)), q(copyOfQueries("quantized q", operands.q, problem.q.dim)),
       k(problem.k), v(problem.v), rowSteps_(copyOfQueries("row steps", problem.lse.element, 2)) {

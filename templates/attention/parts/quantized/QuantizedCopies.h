@@ -2,7 +2,7 @@
 //
 //   prepare           decides from the lengths and the mask whether copies pay, and finds K's means
 //   quantize_queries  a step for each row
-//   quantize_keys     K less its mean, with a step for each key; V with a step for each block
+//   quantize_keys     K less its mean, with a step for each key or block; V with one for each block
 //
 // With q = a q' and k = b k' + mean, a dot product is a b (q' . k') + q . mean. The last term is
 // the row's shift. A call for which copies do not pay runs the exact kernel, which is launched too.
@@ -17,8 +17,9 @@ namespace treadle::templates {
 
 class QuantizedCopies {
 public:
-  /// A block's steps lie in rows of this many: those of its keys, and then V's in a row of its own.
-  static constexpr int stepColumns = 64;
+  /// A block's steps lie in rows of this many: those of its keys, and then a row that starts with
+  /// V's. From `evenStepColumn` on that row has the step that all the keys share, or else 0.
+  static constexpr int stepColumns = 64, evenStepColumn = 32;
   static int stepRows(int keys) { return keys / stepColumns + 1; }
 
   QuantizedCopies(Plan &plan, const AttentionProblem &problem, const Tiling &tiling,
@@ -61,7 +62,7 @@ private:
 /// Copies pay if a row sees at least `ofRow + ofKeys * keys / rows` keys, in a request with so many
 /// keys, and so many rows for each KV head.
 struct CopyCosts {
-  explicit CopyCosts(const Operands &operands);
+  explicit CopyCosts(const AttentionProblem &problem);
 
   int ofRow, ofKeys;
 };

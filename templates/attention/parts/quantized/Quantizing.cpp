@@ -2,6 +2,8 @@
 #include "templates/attention/parts/LoadQuery.h"
 #include "templates/attention/parts/quantized/QuantizedCopies.h"
 
+#include <numeric>
+
 namespace treadle::templates {
 namespace {
 
@@ -10,23 +12,18 @@ using tile::warpSize;
 
 constexpr int floatBytes = 4;
 
-/// 0 for a finite number, and NaN for any other.
-Val poisonOf(Val x) { return x * 0; }
-
 /// The step that takes this magnitude to the largest value of `element`. It is never 0.
 Val stepFor(Val magnitude, mlir::Type element) {
   return max(magnitude * (element.isInteger() ? 1 / 127.0 : 1 / largestWeight), 0x1p-126);
 }
 
-struct QuantizedRows {
-  Val elements, steps;
-};
-
 /// A row that is not finite gets NaN for its step, since i8 has none.
-QuantizedRows quantizeRows(KernelBuilder &b, Val rows, mlir::Type element) {
-  const Val steps = stepFor(b.reduce(Reduction::Max, abs(rows)), element);
-  return {b.convert(rows * (1 / steps), element), steps + b.reduce(Reduction::Sum, poisonOf(rows))};
+Val stepsOfRows(KernelBuilder &b, Val rows, mlir::Type element) {
+  return stepFor(b.reduce(Reduction::Max, abs(rows)), element) + b.reduce(Reduction::Sum, rows * 0);
 }
+
+Val greater(Val x, Val y) { return max(x, y); }
+Val sum(Val x, Val y) { return x + y; }
 
 Val loadMean(KernelBuilder &b, const QuantizedCopies &copies, Val request, Val head,
              Layout layout) {
@@ -43,9 +40,12 @@ void emitQueries(const QuantizedCopies &copies) {
   const int rows = copies.tiling.rows, columns = roundUp(problem.q.dim, layout.columnStep());
   KernelBuilder b(copies.plan, problem.op.getName().str() + "_quantize_queries",
                   rows / warpRows * warpSize, blocksPerSm,
-                  min(PrefillTiles::mostTiles(problem, rows, copies.order), 16 * Formula::sms()));
+                  min(PrefillTiles::mostTiles(problem, rows, copies.order), 4 * Formula::sms()));
+  b.kernel().setStartsEarly(true);
   const Val buffer = b.alloc(problem.operandType, rows, columns);
-  PrefillTiles tiles(b, problem, rows, copies.order);
+  // Neighbouring blocks then take all heads of the same tokens, which lie together in memory.
+  const TileOrder order{.pack = copies.order.pack, .cacheMegabytes = 1024};
+  PrefillTiles tiles(b, problem, rows, order);
   const Val first = b.warp() * warpRows;
   const Val count = select(copies.areMade(b), tiles.count(), 0);
   b.forRange(b.blockId(), count, b.blockCount(), tiles.variables(), [&](Val number) {
@@ -60,8 +60,8 @@ void emitQueries(const QuantizedCopies &copies) {
     b.forRange(first, first + warpRows, passRows, {}, [&](Val row) {
       const QueryRows own = tile.rows(problem, b.rowIndices(row, passRows, layout));
       const Val x = b.convert(b.load(b.viewRows(buffer, row, passRows), layout), b.f32Type());
-      const auto [elements, steps] = quantizeRows(b, x, copies.operands.q);
-      b.scatter(elements, tile.in(b, problem, copies.q, own));
+      const Val steps = stepsOfRows(b, x, copies.operands.q);
+      b.scatter(b.convert(x * (1 / steps), copies.operands.q), tile.in(b, problem, copies.q, own));
       const Val address = copies.rowStepsAddress(b, tile, own);
       b.scatter(steps, {address, own.valid, 1});
       b.scatter(b.reduce(Reduction::Sum, x * mean), {address + floatBytes, own.valid, 1});
@@ -80,9 +80,10 @@ public:
         warps_(keys_ / warpRows_), blocksPerSm_(std::max(16 / warps_, 1)),
         b_(copies.plan, problem_.op.getName().str() + "_quantize_keys", warps_ * warpSize,
            blocksPerSm_, blocksPerSm_ * Formula::sms()),
-        rows_(b_.alloc(b_.f32Type(), keys_, 1)) {}
+        rows_(b_.alloc(b_.f32Type(), keys_, 1, 2)) {}
 
   void run() {
+    b_.kernel().setStartsEarly(true);
     const int heads = problem_.k.heads;
     const Val skipped = b_.param32(problem_.mostDecodeTokens());
     WorkLine line(b_, problem_, [&](const Request &request) {
@@ -120,38 +121,52 @@ private:
     const Val K = load(problem_.k), storedV = load(problem_.v);
     const Val mean = loadMean(b_, copies_, request.index, head, layout);
 
-    const auto [keys, keySteps] =
-        quantizeRows(b_, b_.convert(K, b_.f32Type()) - mean, copies_.operands.k);
-    store(keys, copies_.k);
+    const Val wideK = b_.convert(K, b_.f32Type()), wideV = b_.convert(storedV, b_.f32Type());
+    // An infinity of V becomes NaN, which has no say in the step and does not saturate.
+    const Val centred = wideK - mean, V = fma(wideV, 0, wideV);
+    const Val ofKey = select(exists, stepsOfRows(b_, centred, copies_.operands.k), 0);
+    const auto [ofKeys, ofValues] = share({ofKey, b_.reduce(Reduction::Max, abs(V))});
+
+    const Val greatest = overBlock(ofKeys, greater), total = overBlock(ofKeys, sum);
+    const Val count = toF32(min(request.kvLen - block * keys_, keys_));
+    // One step for all is quicker to decode. It may be twice the mean of their own.
+    const Val isEven = greatest * count <= 2 * total;
+    const Val keySteps = select(isEven || !exists, greatest, ofKey);
+    store(b_.convert(centred * (1 / keySteps), copies_.operands.k), copies_.k);
     b_.scatter(keySteps, {stepsAddress + row * floatBytes, b_.boolean(true), 1});
 
-    // An infinity becomes NaN, which has no say in the step and does not saturate.
-    const Val wideV = b_.convert(storedV, b_.f32Type()), V = fma(wideV, 0, wideV);
-    const Val step = stepFor(overBlock(b_.reduce(Reduction::Max, abs(V))), copies_.operands.v);
-    store(b_.convert(V * (1 / step), copies_.operands.v), copies_.v);
-    b_.scatter(b_.splat(step, 1, QuantizedCopies::stepColumns, {warpSize, warpSize, 2}),
-               {stepsAddress + keys_ * floatBytes, b_.warp() == 0, QuantizedCopies::stepColumns});
+    const Val valueStep = stepFor(overBlock(ofValues, greater), copies_.operands.v);
+    store(b_.convert(V * (1 / valueStep), copies_.operands.v), copies_.v);
+    constexpr int columns = QuantizedCopies::stepColumns;
+    const Val column = b_.columnIndices(0, columns, columnPerLane);
+    b_.scatter(
+        select(column < QuantizedCopies::evenStepColumn, valueStep, select(isEven, greatest, 0)),
+        {stepsAddress + keys_ * floatBytes, b_.warp() == 0, columns});
   }
 
-  /// The greatest of a column's elements in all warps.
-  Val overBlock(Val column) {
-    constexpr Layout one{warpSize, 1, 1};
-    const auto greater = [](Val x, Val y) { return max(x, y); };
-    const Val buffer = b_.viewRows(rows_, b_.warp() * warpRows_, warpRows_);
-    b_.store(column, buffer);
+  /// Gives every warp two columns of the whole block, with each lane's rows in a list.
+  std::array<std::vector<Val>, 2> share(const std::array<Val, 2> &columns) {
+    for (int i = 0; i < 2; ++i)
+      b_.store(columns[i], b_.viewRows(b_.slot(rows_, i), b_.warp() * warpRows_, warpRows_));
     b_.syncBlock();
-    Val greatest = b_.f32(0);
-    for (int first = 0; first < keys_; first += warpSize)
-      greatest = max(greatest, b_.element(b_.load(b_.viewRows(rows_, first, warpSize), one)));
+    std::array<std::vector<Val>, 2> all;
+    for (int i = 0; i < 2; ++i)
+      for (int first = 0; first < keys_; first += warpSize)
+        all[i].push_back(
+            b_.element(b_.load(b_.viewRows(b_.slot(rows_, i), first, warpSize), {warpSize, 1, 1})));
     b_.syncBlock();
-    return b_.overLanes(greatest, greater);
+    return all;
+  }
+
+  Val overBlock(llvm::ArrayRef<Val> own, Val (*combine)(Val, Val)) {
+    return b_.overLanes(std::accumulate(own.begin() + 1, own.end(), own.front(), combine), combine);
   }
 
   const QuantizedCopies &copies_;
   const AttentionProblem &problem_;
   int keys_, warpRows_, warps_, blocksPerSm_;
   KernelBuilder b_;
-  /// A number for each key.
+  /// Two numbers for each key.
   Val rows_;
 };
 
