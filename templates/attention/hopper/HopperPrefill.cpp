@@ -146,6 +146,9 @@ bool fits(const AttentionProblem &problem, const HopperSchedule &s) {
 /// Gives up a buffer of Q, and then keys, until the tiles fit. Tables get what room is left.
 HopperSchedule withinSharedMemory(const AttentionProblem &problem, HopperSchedule s, int keyStep) {
   s.chooseOrder(problem);
+  // Beside steps, a second buffer of Q is worth more than the 16 keys that would fit in its place.
+  if (!problem.hasPlainCache() && !fits(problem, s))
+    s.keys = std::min(s.keys, 96);
   if (!fits(problem, s)) {
     s.queryBuffers = 1;
     s.overlapTiles = false;
