@@ -141,9 +141,9 @@ def Tile_ConvertOp : Tile_CheckedOp<"convert", [Pure]> {
   let summary = "Converts between f32 and a 16-bit or 8-bit type";
   let description = [{
     Narrowing rounds to nearest, ties to even, and saturates to an 8-bit type. Narrow tiles are
-    packed in registers, so they can be converted, multiplied and moved, but not mapped.
-
-    An 8-bit tile whose run is a multiple of 4 also converts straight to f16 or bf16.
+    packed in registers, so they can be converted, multiplied and moved, but not mapped. An 8-bit
+    tile whose run is a multiple of 4 also converts straight to f16 or bf16. If the result has
+    twice its columns and twice its run, each i8 stands for two i4, the first in its low bits.
   }];
   let arguments = (ins Tile_Regs:$input);
   let results = (outs Tile_Regs:$result);
