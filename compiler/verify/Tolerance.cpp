@@ -87,8 +87,12 @@ double ErrorModel::logitError(const AttentionRow &row, size_t key) const {
   double logit = row.logits[key];
   // A bias may cancel the part that comes from the dot product, but not its error.
   double magnitude = std::max(std::abs(logit), change(logit, row.logitAt(at, 0)));
-  return change(logit, row.logitAt(at, row.dots[key] + dotError(row, key))) +
-         scoreRounding_ * magnitude;
+  const double error = dotError(row, key);
+  double moved = change(logit, row.logitAt(at, row.dots[key] + error));
+  // An error this large may reach past a kink of the score on one side only.
+  if (eightBits_)
+    moved = std::max(moved, change(logit, row.logitAt(at, row.dots[key] - error)));
+  return moved + scoreRounding_ * magnitude;
 }
 
 double ErrorModel::termError(const AttentionRow &row, size_t term, size_t key) const {
@@ -168,8 +172,11 @@ ErrorModel::RowErrors ErrorModel::errorsOf(const AttentionRow &row) const {
     double weight = row.weights[key];
     if (weight == 0)
       continue;
-    double fromLogit = weight * logitError(row, key);
+    // The 8-bit errors of large logits are too large for exp to be linear in them.
+    const double ofLogit = logitError(row, key);
+    double fromLogit = weight * (eightBits_ ? std::expm1(std::min(ofLogit, 600.0)) : ofLogit);
     errors.lse += fromLogit;
+    fromLogit = eightBits_ ? std::min(fromLogit, 1.0) : fromLogit;
     double error =
         fromLogit + weight * (weightRounding + valueRounding_) + std::min(weight, underflow);
     error = error * std::abs(row.factorOf(key)) + factorError(row, key, underflow);
@@ -180,6 +187,8 @@ ErrorModel::RowErrors ErrorModel::errorsOf(const AttentionRow &row) const {
       ofChannel[channel].add(error * std::abs(row.values[key * dim + channel]) +
                              (eightBits_ ? whole * eightBits_->valueUnderflow : 0));
   }
+  if (eightBits_)
+    errors.lse = std::log1p(errors.lse);
   // Errors that every weight shares, or that reach the denominator, scale the whole sum.
   double shared = weightRounding + errors.lse + (eightBits_ ? eightBits_->valueRounding : 0);
   // Far below a sink, the factor on all weights is flushed to 0. With slack they are below 2^9.

@@ -48,7 +48,8 @@ public:
     double tolerance =
         std::isfinite(expected) ? error + halfUlp(tensor.dtype, std::abs(expected) + error) : 0;
     double used = std::abs(actual - expected) / tolerance;
-    if (std::isinf(actual) && actual == roundTo(tensor.dtype, expected))
+    if (std::isinf(actual) &&
+        actual == roundTo(tensor.dtype, expected + std::copysign(error, actual)))
       used = 0;
     if (std::isnan(used))
       used = INFINITY;

@@ -179,7 +179,8 @@ HopperSchedule chooseForBytes(const AttentionProblem &problem) {
   s.slack = mostSlack(problem);
   s.slice = s.keys;
   s.pingPong = dim > 128;
-  if (isPlain && problem.q.dim <= 128 && dim <= (operands.quantizesKeysAndValues ? 128 : 96)) {
+  if (isPlain && problem.q.dim <= 128 &&
+      (dim <= 64 || (operands.quantizesKeysAndValues && dim == 128))) {
     s.rows = 192;
     s.slice = 64;
     s.pingPong = true;

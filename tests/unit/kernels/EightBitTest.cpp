@@ -175,8 +175,9 @@ TEST_F(EightBitTest, CopiesAreMadeOnlyWhereTheyPay) {
 
 TEST_F(EightBitTest, EachKindOfScheduleMatchesTheReference) {
   for (const char *type : {"e4m3", "bf16"})
-    for (const char *schedule : {"slice=0 keys=64", "rows=192 slice=32", "keys=192 overlap_tiles=0",
-                                 "slice=128 ping_pong=0 stages=3"})
+    for (const char *schedule :
+         {"rows=128 slice=0 keys=64 ping_pong=1", "rows=192 slice=32",
+          "rows=128 keys=192 slice=32 overlap_tiles=0", "slice=128 ping_pong=0 stages=3"})
       EXPECT_TRUE(trialOf(eightBit(type, causal),
                           {.batch = 1, .qLength = 200, .kvLength = 270, .logits = Logits::Mixed},
                           fmt::format("{} {}", always, schedule), 1)

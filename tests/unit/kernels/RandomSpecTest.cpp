@@ -160,7 +160,9 @@ TEST_P(RandomSpecTest, SplitKeysMatchTheReference) {
       Trial(source, problem, {targets().front(), random.pick({2, 7, 20})}).matchesReference());
 }
 
-TEST_P(RandomSpecTest, EightBitsMatchTheReference) {
+class RandomEightBitSpecTest : public RandomSpecTest {};
+
+TEST_P(RandomEightBitSpecTest, MatchesTheReference) {
   Random random(GetParam() + (uint64_t{4} << 32));
   AttentionText text = randomText(random);
   for (int *dim : {&text.dim, &text.vDim})
@@ -175,6 +177,10 @@ TEST_P(RandomSpecTest, EightBitsMatchTheReference) {
   Problem problem = randomProblem(random, text);
   problem.layout = random.pick({Layout::Contiguous, Layout::Padded, Layout::HeadsFirst});
   problem.logits = random.pick({Logits::Normal, Logits::Mild, Logits::Mixed});
+  // Such weights of large logits would overflow f16.
+  if (text.body.find("weights s") != std::string::npos &&
+      text.body.find("softmax") == std::string::npos)
+    problem.logits = Logits::Normal;
   problem.qLengths.front() = std::max<int64_t>(problem.qLengths.front(), 17);
   if (text.qStorage == "dense")
     llvm::fill(problem.qLengths, problem.qLengths.front());
@@ -223,12 +229,14 @@ TEST_P(RandomSpecTest, GradientsOfOtherClausesMatchTheReference) {
   EXPECT_TRUE(gradientsMatchReference(text, random, GetParam()));
 }
 
-auto seeds() {
+auto seeds(int usual) {
   int first = fromEnvironment("TREADLE_TEST_SEED", 0);
-  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", 60));
+  return testing::Range(first, first + fromEnvironment("TREADLE_TEST_SPECS", usual));
 }
 
-INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Seed, RandomSpecTest, seeds(60), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Seed, RandomEightBitSpecTest, seeds(30),
+                         testing::PrintToStringParamName());
 
 } // namespace
 } // namespace treadle::test

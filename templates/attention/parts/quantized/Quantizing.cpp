@@ -121,21 +121,20 @@ private:
     const Val K = load(problem_.k), storedV = load(problem_.v);
     const Val mean = loadMean(b_, copies_, request.index, head, layout);
 
-    const Val wideK = b_.convert(K, b_.f32Type()), wideV = b_.convert(storedV, b_.f32Type());
-    // An infinity of V becomes NaN, which has no say in the step and does not saturate.
-    const Val centred = wideK - mean, V = fma(wideV, 0, wideV);
+    const Val centred = b_.convert(K, b_.f32Type()) - mean;
     const Val ofKey = select(exists, stepsOfRows(b_, centred, copies_.operands.k), 0);
-    const auto [ofKeys, ofValues] = share({ofKey, b_.reduce(Reduction::Max, abs(V))});
-
+    const std::vector<Val> ofKeys = share(ofKey, 0);
     const Val greatest = overBlock(ofKeys, greater), total = overBlock(ofKeys, sum);
-    const Val count = toF32(min(request.kvLen - block * keys_, keys_));
     // One step for all is quicker to decode. It may be twice the mean of their own.
-    const Val isEven = greatest * count <= 2 * total;
+    const Val isEven = greatest * toF32(min(request.kvLen - block * keys_, keys_)) <= 2 * total;
     const Val keySteps = select(isEven || !exists, greatest, ofKey);
     store(b_.convert(centred * (1 / keySteps), copies_.operands.k), copies_.k);
     b_.scatter(keySteps, {stepsAddress + row * floatBytes, b_.boolean(true), 1});
 
-    const Val valueStep = stepFor(overBlock(ofValues, greater), copies_.operands.v);
+    // An infinity becomes NaN, which has no say in the step and does not saturate.
+    const Val wideV = b_.convert(storedV, b_.f32Type()), V = fma(wideV, 0, wideV);
+    const Val valueStep = stepFor(overBlock(share(b_.reduce(Reduction::Max, abs(V)), 1), greater),
+                                  copies_.operands.v);
     store(b_.convert(V * (1 / valueStep), copies_.operands.v), copies_.v);
     constexpr int columns = QuantizedCopies::stepColumns;
     const Val column = b_.columnIndices(0, columns, columnPerLane);
@@ -144,18 +143,16 @@ private:
         {stepsAddress + keys_ * floatBytes, b_.warp() == 0, columns});
   }
 
-  /// Gives every warp two columns of the whole block, with each lane's rows in a list.
-  std::array<std::vector<Val>, 2> share(const std::array<Val, 2> &columns) {
-    for (int i = 0; i < 2; ++i)
-      b_.store(columns[i], b_.viewRows(b_.slot(rows_, i), b_.warp() * warpRows_, warpRows_));
+  /// Gives every warp a column of the whole block, as each lane's rows of it. The two slots take
+  /// turns, so each one's barrier also ends the reads of the other.
+  std::vector<Val> share(Val column, int slot) {
+    const Val buffer = b_.slot(rows_, slot);
+    b_.store(column, b_.viewRows(buffer, b_.warp() * warpRows_, warpRows_));
     b_.syncBlock();
-    std::array<std::vector<Val>, 2> all;
-    for (int i = 0; i < 2; ++i)
-      for (int first = 0; first < keys_; first += warpSize)
-        all[i].push_back(
-            b_.element(b_.load(b_.viewRows(b_.slot(rows_, i), first, warpSize), {warpSize, 1, 1})));
-    b_.syncBlock();
-    return all;
+    std::vector<Val> own;
+    for (int first = 0; first < keys_; first += warpSize)
+      own.push_back(b_.element(b_.load(b_.viewRows(buffer, first, warpSize), {warpSize, 1, 1})));
+    return own;
   }
 
   Val overBlock(llvm::ArrayRef<Val> own, Val (*combine)(Val, Val)) {
