@@ -229,10 +229,10 @@ Val KernelBuilder::mmaOfTransposed(Val a, Val b, Here here) {
   return wrap(createAt<MmaOp>(here, type, a.value(), b.value(), Value(), false, true));
 }
 
-Val KernelBuilder::mmaAsyncTransposed(Val a, Val b, Val addend, Here here) {
+Val KernelBuilder::mmaAsyncTransposed(Val a, Val b, Here here) {
   const Type sum = b.shared().getElement().isInteger() ? i32Type() : f32Type();
   const auto type = ir().getType<PendingType>(regs(sum, 16, rowsOf(b), fragment));
-  return wrap(createAt<MmaAsyncOp>(here, type, a.value(), b.value(), addend.value(), true));
+  return wrap(createAt<MmaAsyncOp>(here, type, a.value(), b.value(), Value(), true));
 }
 
 Val KernelBuilder::mmaAsync(Val a, Val b, Val addend, Here here) {

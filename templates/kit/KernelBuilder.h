@@ -118,7 +118,7 @@ public:
   /// The same two, where each byte of `b` holds two columns.
   Val mmaTransposedNibbles(Val a, Val b, Here here = Here::current());
   Val mmaNibbles(Val a, Val b, Val addend, Here here = Here::current());
-  Val mmaAsyncTransposed(Val a, Val b, Val addend = {}, Here here = Here::current());
+  Val mmaAsyncTransposed(Val a, Val b, Here here = Here::current());
   Val mmaAsync(Val a, Val b, Val addend, Here here = Here::current());
   /// a^T * b, both in shared memory.
   Val mmaOfTransposed(Val a, Val b, Here here = Here::current());

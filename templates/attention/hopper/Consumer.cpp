@@ -146,7 +146,7 @@ private:
       return b_.viewRows(p_.queries[tileCursor_].tile(), group_ * warpgroupRows, warpgroupRows);
     };
     const auto startQK = [&](Val Q) {
-      return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile(), QuantizedBlock::startOfDots(p_));
+      return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile());
     };
     if (!withValues || !isSliced()) {
       waitForKeys();
@@ -196,17 +196,17 @@ private:
     Val S = b_.mmaWait(pending);
     if (isSliced())
       turns_.pass();
-    if (quantized_)
-      S = quantized_->dotsOf(S);
-    else if (p_.operands.k.isInteger())
+    if (p_.operands.k.isInteger())
       S = toF32(S);
+    if (quantized_)
+      S = quantized_->applyKeySteps(S);
     releaseKeys();
     return scoring.restore(p_.steps.empty() ? S : p_.steps.scaleDots(S, slotOfEntries()));
   }
 
   ScaledWeights weigh(Val S, const Scoring &scoring, bool isFirst) {
     if (weighsBytes())
-      return weights_.weighScaled(S, quantized_ ? quantized_->encoding() : std::nullopt, firstKey(),
+      return weights_.weighScaled(S, quantized_ ? quantized_->keptStep() : std::nullopt, firstKey(),
                                   block_.masked(), scoring, isFirst);
     return {weights_.weigh(S, firstKey(), block_.masked(), scoring, isFirst)};
   }

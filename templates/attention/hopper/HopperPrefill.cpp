@@ -164,27 +164,19 @@ HopperSchedule withinSharedMemory(const AttentionProblem &problem, HopperSchedul
 
 /// For an 8-bit product with V. A warp's own latencies bound these kernels, not the tensor cores.
 HopperSchedule chooseForBytes(const AttentionProblem &problem) {
-  const Operands operands(problem);
   const ScoreWork score(problem);
-  const bool isPlain = score.steps == 0 && problem.op.getWeights().empty() &&
-                       problem.op.getDropout().empty() && readsByKey(problem).empty() &&
-                       readsOfBits(problem).empty() && !problem.surveysMask();
   const int dim = problem.v.dim;
+  const bool isHeavy = !problem.op.getWeights().empty() || score.steps > longScore ||
+                       (dim > 192 && score.readsTable);
   HopperSchedule s;
   s.rows = 128;
-  s.keys =
-      !problem.op.getWeights().empty() || score.steps > longScore || (dim > 192 && score.readsTable)
-          ? 64
-          : 128;
+  s.keys = s.slice = isHeavy ? 64 : 128;
   s.slack = mostSlack(problem);
-  s.slice = s.keys;
-  s.pingPong = dim > 128;
-  if (isPlain && problem.q.dim <= 128 &&
-      (dim <= 64 || (operands.quantizesKeysAndValues && dim == 128))) {
+  if (hasPlainPairs(problem) && (dim <= 64 || dim == 128) && problem.q.dim <= 192) {
+    // Three have room only if the product with V is narrow, or can take over the registers of S.
     s.rows = 192;
-    s.slice = 64;
-    s.pingPong = true;
-  } else if (isPlain && dim <= 128 && !operands.quantizesQueries) {
+    s.overlapTiles = dim <= 64 || Operands(problem).quantizesQueries;
+  } else if (hasPlainPairs(problem) && dim < 128) {
     s.slice = 0;
   }
   return withinSharedMemory(problem, s, keysOfBytes);
@@ -259,8 +251,7 @@ HopperSchedule HopperPrefill::choose(const Problem &problem) {
                   !score.callsFunction && problem.op.getDropout().empty() &&
                   problem.op.getWeights().empty() && !problem.vCache.steps &&
                   (!score.callsTanh || problem.q.dim + problem.v.dim <= 256) &&
-                  (problem.q.dim + problem.v.dim <= 160 || score.steps > 0 ||
-                   (Operands(problem).scoresBytes() && problem.v.dim <= 128));
+                  (problem.q.dim + problem.v.dim <= 160 || score.steps > 0);
   // It pays twice for each block that raises a maximum, which peaked logits often would.
   if (s.speculative)
     s.slack = mostSlack(problem);

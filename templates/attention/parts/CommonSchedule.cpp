@@ -2,6 +2,7 @@
 
 #include "dialect/attn/Precision.h"
 #include "templates/attention/parts/Operands.h"
+#include "templates/attention/parts/Scoring.h"
 #include "templates/attention/parts/survey/MaskSurvey.h"
 
 #include <fmt/format.h>
@@ -12,9 +13,13 @@ namespace {
 EightBits chooseEightBits(const AttentionProblem &problem) {
   if (!problem.op.getEightBit() || !obstacleToEightBits(problem).empty())
     return Never;
-  // Narrow heads are bound by the exponentials, so copies would never pay.
-  const bool isNarrow = problem.q.dim + problem.v.dim <= 192;
-  return isNarrow && attn::EightBitProducts(problem.op).roundsKeysAndValues ? Never : WhereFaster;
+  if (!attn::EightBitProducts(problem.op).roundsKeysAndValues)
+    return WhereFaster;
+  // The 8-bit kernel beats one that widens nothing only where its tiles are at their best.
+  const auto hasDims = [&](int dim) { return problem.q.dim == dim && problem.v.dim == dim; };
+  const bool gains = hasDims(256) ? hasLinearScore(problem) && problem.op.getWeights().empty()
+                                  : hasDims(128) && hasPlainPairs(problem);
+  return gains ? WhereFaster : Never;
 }
 
 std::optional<std::string> noteOnEightBits(const AttentionProblem &problem) {
@@ -25,8 +30,9 @@ std::optional<std::string> noteOnEightBits(const AttentionProblem &problem) {
   }
   std::string_view reason = obstacleToEightBits(problem);
   if (reason.empty() && problem.common.eightBits == Never)
-    reason = chooseEightBits(problem) == Never ? "at this head dim that is faster than quantizing"
-                                               : "the schedule says eight_bits=0";
+    reason = chooseEightBits(problem) == Never
+                 ? "with these head dims and clauses it is faster than quantizing"
+                 : "the schedule says eight_bits=0";
   if (reason.empty())
     return std::nullopt;
   return fmt::format(R"(The exact kernel runs in spite of precision "8bit": {}.)", reason);
@@ -45,9 +51,10 @@ std::optional<std::string> noteOnSurvey(const AttentionProblem &problem) {
 
 CommonSchedule chooseCommonSchedule(const Job &job) {
   constexpr int usualMegabytes = 128;
-  const AttentionProblem problem(job);
-  return {.surveyMegabytes = isWorthSurveying(problem) ? usualMegabytes : 0,
-          .eightBits = chooseEightBits(problem)};
+  AttentionProblem problem(job);
+  problem.common.surveyMegabytes = isWorthSurveying(problem) ? usualMegabytes : 0;
+  problem.common.eightBits = chooseEightBits(problem);
+  return problem.common;
 }
 
 void checkCommonSchedule(const CommonSchedule &s, Rules &rules) {

@@ -1,6 +1,8 @@
 #include "templates/attention/parts/Operands.h"
 
 #include "dialect/attn/Precision.h"
+#include "templates/attention/parts/Scoring.h"
+#include "templates/attention/parts/StagedTables.h"
 
 namespace treadle::templates {
 
@@ -16,6 +18,12 @@ std::string_view obstacleToEightBits(const AttentionProblem &problem) {
   if (!problem.copiesKeys())
     return "8-bit products need K and V in aligned rows, which TMA can load as they are";
   return {};
+}
+
+bool hasPlainPairs(const AttentionProblem &problem) {
+  return hasLinearScore(problem) && problem.op.getWeights().empty() &&
+         problem.op.getDropout().empty() && readsByKey(problem).empty() &&
+         readsOfBits(problem).empty() && !problem.surveysMask();
 }
 
 Operands::Operands(const AttentionProblem &problem)

@@ -11,6 +11,10 @@ enum EightBits : uint8_t { Never, WhereFaster, Always };
 /// Why `precision "8bit"` can change nothing for this spec and these calls, or nothing if it can.
 std::string_view obstacleToEightBits(const AttentionProblem &problem);
 
+/// Whether a step does nothing for a pair but the softmax and, at times, a plain mask. Only then do
+/// three warpgroups have the registers for 8-bit products.
+bool hasPlainPairs(const AttentionProblem &problem);
+
 struct Operands {
   explicit Operands(const AttentionProblem &problem);
 

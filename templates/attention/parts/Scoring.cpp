@@ -81,6 +81,12 @@ bool isRareProduct(mlir::Operation *op) {
   return (isFirst || isLast) && !attn::variesBy(factor, attn::ByKey);
 }
 
+bool hasLinearScore(const AttentionProblem &problem) {
+  mlir::Operation *last =
+      problem.op.getScore().front().getTerminator()->getOperand(0).getDefiningOp();
+  return mlir::isa<attn::DotOp>(isRareProduct(last) ? last->getOperand(0).getDefiningOp() : last);
+}
+
 Scoring::Scoring(KernelBuilder &b, const AttentionProblem &problem, const QueryRows &rows,
                  Supply supply, std::optional<OccasionalSupply> occasional)
     : b_(b), problem_(problem), bindings_(rows.bindings), score_(b, problem.op.getScore()),
@@ -162,11 +168,7 @@ Scoring Scoring::withBits(KeyBlock block, int keys) const {
 }
 
 void Scoring::setSteps(const RowSteps &steps) {
-  mlir::Operation *last =
-      problem_.op.getScore().front().getTerminator()->getOperand(0).getDefiningOp();
-  if (isRareProduct(last))
-    last = last->getOperand(0).getDefiningOp();
-  if (!mlir::isa<attn::DotOp>(last) || !weights_.empty()) {
+  if (!hasLinearScore(problem_) || !weights_.empty()) {
     steps_ = steps;
     return;
   }

@@ -19,6 +19,9 @@ std::optional<mlir::arith::CmpIPredicate> comparesKeyWithQuery(mlir::Value condi
 /// factor that does not depend on the key. It is skipped while no row's factor differs from 1.
 bool isRareProduct(mlir::Operation *op);
 
+/// Whether the score is the dot product, times what does not depend on the key.
+bool hasLinearScore(const AttentionProblem &problem);
+
 /// The reads of `keep` that take a row of booleans for each query, with an entry for each key.
 std::vector<attn::ReadOp> readsOfBits(const AttentionProblem &problem);
 

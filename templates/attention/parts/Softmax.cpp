@@ -79,33 +79,26 @@ Val Softmax::weigh(Val S, const Scoring &scoring, bool isFirst) {
   return P;
 }
 
-ScaledWeights Softmax::weighScaled(Val S, std::optional<Encoding> encoding, const Scoring &scoring,
+ScaledWeights Softmax::weighScaled(Val S, std::optional<Val> step, const Scoring &scoring,
                                    bool isFirst) {
   KernelBuilder &b = *b_;
-  const auto decoded = [&](Val scores) { return encoding ? encoding->decode(scores) : scores; };
-  const Val unit = scoring.unit(), threadMax = decoded(b.reduceInThread(Reduction::Max, S));
+  const auto timesStep = [&](Val x) { return step ? x * *step : x; };
+  const Val unit = scoring.unit(), threadMax = timesStep(b.reduceInThread(Reduction::Max, S));
   Val blockMax = b.reduce(Reduction::Max, threadMax);
   raised_ = isFirst ? b.boolean(true) : b.any(threadMax > limit_);
   factor_ = b.broadcast(1.0, m_.regs());
-  b.when(raised_,
-         {variables(), factor_, S, blockMax, encoding ? encoding->variables() : Variables()}, [&] {
-           S = decoded(S);
-           if (encoding)
-             *encoding = {b.f32(0), b.f32(1)};
-           raiseMax(S, threadMax, limit_, unit);
-           blockMax = blockMax - select(limit_ == hidden && m_ > hidden, m_, 0);
-         });
+  b.when(raised_, {variables(), factor_, S, blockMax, step ? *step : Variables()}, [&] {
+    S = timesStep(S);
+    if (step)
+      *step = b.f32(1);
+    raiseMax(S, threadMax, limit_, unit);
+    blockMax = blockMax - select(limit_ == hidden && m_ > hidden, m_, 0);
+  });
   // The bound serves rows that see nothing here, and keeps the gain a normal number.
   constexpr double mostLift = 120;
-  Val offset = min(std::log2(largestWeight) - blockMax * unit, offset_ + mostLift);
-  Val factor = unit, ofS = offset;
-  if (encoding) {
-    factor = unit * encoding->step;
-    ofS = fma(factor, -encoding->zero, offset);
-    // What is left of it after that rounding.
-    offset = fma(factor, encoding->zero, ofS);
-  }
-  const Val P = b.map([&] { return exp2(distributedFma(S, factor, ofS)); });
+  const Val offset = min(std::log2(largestWeight) - blockMax * unit, offset_ + mostLift);
+  const Val unitOfS = timesStep(unit);
+  const Val P = b.map([&] { return exp2(distributedFma(S, unitOfS, offset)); });
   const Val gain = exp2(offset_ - offset);
   l_ = fma(b.reduceInThread(Reduction::Sum, P), gain, l_);
   return {P, gain};

@@ -31,14 +31,6 @@ struct ScaledWeights {
   Val gain;
 };
 
-/// Of a block's scores that are not decoded yet: each is `(S - zero) * step`, with a positive step.
-struct Encoding {
-  Val zero, step;
-
-  Val decode(Val S) const { return (S - zero) * step; }
-  Variables variables() { return {zero, step}; }
-};
-
 /// Online softmax over the rows of a fragment. For each block of scores S:
 ///
 ///   m' = max(m, rowmax S)     P = exp(S - m')     l' = l exp(m - m') + rowsum P
@@ -51,9 +43,9 @@ public:
 
   /// The weights of a block, in f32. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val S, const Scoring &scoring, bool isFirst = false);
-  /// The same, scaled by the heaviest of each row in this block, however far that is below m.
-  ScaledWeights weighScaled(Val S, std::optional<Encoding> encoding, const Scoring &scoring,
-                            bool isFirst);
+  /// The same, scaled by the heaviest of each row in this block, however far that is below m. With
+  /// a `step`, which is positive, the scores are S times that.
+  ScaledWeights weighScaled(Val S, std::optional<Val> step, const Scoring &scoring, bool isFirst);
   /// Those of `weigh` after dropout, in the type and registers of the spent `P`. They are computed
   /// before m is known to serve, and again if their sum shows that it does not. So most blocks need
   /// no maximum, and the score's arithmetic fills the time that the exponentials take. Rows that

@@ -29,10 +29,10 @@ Val Weights::weigh(Val dots, Val firstKey, Val masked, const Scoring &scoring, b
   return problem_->op.hasWeightFactor() ? select(P != 0, P * termAt(0), 0) : P;
 }
 
-ScaledWeights Weights::weighScaled(Val dots, const std::optional<Encoding> &encoding, Val firstKey,
+ScaledWeights Weights::weighScaled(Val dots, const std::optional<Val> &step, Val firstKey,
                                    Val masked, const Scoring &scoring, bool isFirst) {
   if (problem_->op.getWeights().empty())
-    return plain().weighScaled(scoring.scores(dots, firstKey, masked), encoding, scoring, isFirst);
+    return plain().weighScaled(scoring.scores(dots, firstKey, masked), step, scoring, isFirst);
   const Val P = weigh(dots, firstKey, masked, scoring, isFirst);
   const Val gain = max(b_->reduce(tile::Reduction::Max, abs(P)) * (1 / largestWeight), 0x1p-126);
   return {P * (1 / gain), gain};

@@ -13,9 +13,9 @@ public:
 
   /// Those of a block, in f32 and before dropout. Must be followed by `rescale`, unless `isFirst`.
   Val weigh(Val dots, Val firstKey, Val masked, const Scoring &scoring, bool isFirst = false);
-  /// As in Softmax. With an `encoding`, the score is linear.
-  ScaledWeights weighScaled(Val dots, const std::optional<Encoding> &encoding, Val firstKey,
-                            Val masked, const Scoring &scoring, bool isFirst);
+  /// As in Softmax. With a `step`, the score is linear.
+  ScaledWeights weighScaled(Val dots, const std::optional<Val> &step, Val firstKey, Val masked,
+                            const Scoring &scoring, bool isFirst);
   /// For a spec with no `weights` region, this is all there is.
   Softmax &plain() { return softmax_.value(); }
   Val rescale(Val O) const { return softmax_ ? softmax_->rescale(O) : O; }
