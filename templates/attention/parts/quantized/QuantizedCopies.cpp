@@ -34,9 +34,13 @@ Formula shapesMayPay(const AttentionProblem &problem, const CopyCosts &costs,
 /// heads, and where the exact kernel has to widen K and V.
 CopyCosts::CopyCosts(const AttentionProblem &problem) {
   const Operands operands(problem);
-  const int factor = problem.q.dim + problem.v.dim > 384 ? 1 : 2;
-  ofRow = factor * (operands.quantizesKeysAndValues ? 1500 : operands.weighsBytes() ? 500 : 750);
-  ofKeys = factor * (operands.quantizesKeysAndValues ? 2100 : 0);
+  const bool isWide = problem.q.dim + problem.v.dim > 384;
+  if (operands.quantizesKeysAndValues) {
+    ofRow = isWide ? 2000 : 3000;
+    ofKeys = isWide ? 2900 : 4200;
+  } else {
+    ofRow = (operands.weighsBytes() ? 1000 : 1500) / (isWide ? 2 : 1);
+  }
 }
 
 QuantizedCopies::QuantizedCopies(Plan &plan, const AttentionProblem &problem, const Tiling &tiling,

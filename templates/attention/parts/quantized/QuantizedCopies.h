@@ -64,7 +64,7 @@ private:
 struct CopyCosts {
   explicit CopyCosts(const AttentionProblem &problem);
 
-  int ofRow, ofKeys;
+  int ofRow = 0, ofKeys = 0;
 };
 
 void emitPreparation(const QuantizedCopies &copies, const TableRanges &tables);
