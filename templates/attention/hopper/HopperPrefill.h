@@ -35,6 +35,12 @@ struct HopperPrefill {
   static void emit(const Problem &problem, const Schedule &s, Plan &plan);
 };
 
+/// A block for an 8-bit product with V has a multiple of this many.
+inline constexpr int keysOfBytes = QuantizedCopies::stepColumns;
+
+/// A schedule that names larger tiles, and not `stage_pairs`, must still fit.
+HopperSchedule fitted(const AttentionProblem &problem, HopperSchedule s);
+
 /// One warpgroup's 64 rows of every tile, with so many `registers` for each thread.
 void emitConsumer(const Pipeline &pipeline, Val warp, int registers);
 
