@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.case import Cases, Options, Run, Setup, Workload
+from benchmarks.case import Cases, Contender, Options, Run, Setup, Workload
 from benchmarks.problem import Problem
 from benchmarks.sets.prefill import MASKS, square
 from benchmarks.variants import CAUSAL, Variant
@@ -36,13 +36,16 @@ def _integers(problem: Problem, options: Options) -> Run:
 def _workload(kind: str, make: Callable[[Setup], Problem], setup: Setup) -> Workload:
     problem = make(setup)
     narrow = problem.with_cache_dtype(torch.float8_e4m3fn)
-    subjects = {
+    subjects: dict[str, Contender] = {
         "e4m3": partial(_eight_bit, replace(narrow, q=problem.q.to(torch.float8_e4m3fn))),
         "bf16": partial(_eight_bit, problem),
         "bf16-on-e4m3": partial(_eight_bit, narrow, keys="paged"),
         "i8": partial(_integers, problem),
     }
-    contenders = {"treadle": subjects[kind], "bf16": lambda options: problem.treadle({})}
+    contenders: dict[str, Contender] = {
+        "treadle": subjects[kind],
+        "bf16": lambda options: problem.treadle({}),
+    }
     return Workload(contenders, flops=problem.flops, tolerance=_TOLERANCES[kind])
 
 
