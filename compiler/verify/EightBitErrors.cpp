@@ -7,7 +7,8 @@ namespace {
 
 /// Half a step, as a part of the largest i8. Likewise for e4m3's numbers, and for those below its
 /// normal range.
-constexpr double i8Rounding = 0.5 / 127, e4m3Rounding = 0x1p-4, e4m3Underflow = 0x1p-10 / 448;
+constexpr double i8Rounding = 0.5 / 127, e4m3Rounding = 0x1p-4,
+                 e4m3Underflow = 0x1p-10 / attn::largestE4M3;
 
 double largestFinite(std::span<const double> numbers) {
   double largest = 0;

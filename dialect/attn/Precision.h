@@ -39,6 +39,9 @@ struct EightBitProducts {
   mlir::Type v;
 };
 
+/// The greatest of some weights or values is scaled to this before they are rounded to e4m3.
+inline constexpr double largestE4M3 = 448;
+
 /// A sum of products of 8-bit floats cuts each term off at this part of the largest.
 inline constexpr double narrowSumError = 0x1p-13;
 

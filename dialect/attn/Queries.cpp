@@ -113,6 +113,11 @@ void inlineTwin(CallOp call) {
   call.erase();
 }
 
+bool isCoordinate(mlir::Value value, Coordinate which) {
+  auto coord = value.getDefiningOp<CoordOp>();
+  return coord && coord.getWhich() == which;
+}
+
 llvm::SmallVector<mlir::Operation *> sliceOf(mlir::ValueRange roots) {
   llvm::SetVector<mlir::Operation *> found;
   const auto add = [&](mlir::ValueRange values) {

@@ -48,6 +48,8 @@ std::optional<Violation> checkTransformParameters(TransformOp transform);
 /// Puts a copy of the called function's twin in the place of the call.
 void inlineTwin(CallOp call);
 
+bool isCoordinate(mlir::Value value, Coordinate which);
+
 /// The ops that `roots` are computed from, theirs included, in the order of their block.
 llvm::SmallVector<mlir::Operation *> sliceOf(mlir::ValueRange roots);
 

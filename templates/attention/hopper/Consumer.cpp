@@ -1,6 +1,6 @@
 #include "templates/attention/hopper/HopperPrefill.h"
 #include "templates/attention/hopper/QuantizedBlock.h"
-#include "templates/attention/hopper/SlicedProduct.h"
+#include "templates/attention/hopper/ValueProduct.h"
 #include "templates/attention/parts/Weights.h"
 
 namespace treadle::templates {
@@ -13,7 +13,7 @@ public:
         turns_(b_, schedule_.pingPong ? schedule_.consumers() : 1, warp / warpsPerGroup),
         firstGroupBarrier_(b_.reserveBarriers(schedule_.consumers())), warp_(warp),
         group_(warp / warpsPerGroup), tileCursor_(b_), cursor_(b_), block_{b_.i32(0)},
-        weights_(b_, problem_, warpRows, schedule_.slack), registers_(registers) {}
+        weights_(b_, problem_, warpRows, schedule_.slack), values_(pipeline, cursor_, registers) {}
 
   void run() {
     turns_.begin();
@@ -38,15 +38,15 @@ private:
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
     const Val S = finishQK(pendingS, scoring, false);
     if (schedule_.speculative) {
-      O_ = finishPV(pendingO);
-      P_ = weights_.plain().weighSpeculatively(S, firstKey(), block_.masked(), scoring, rows.valid,
-                                               P_);
+      values_.O = values_.finish(pendingO);
+      values_.P = weights_.plain().weighSpeculatively(S, firstKey(), block_.masked(), scoring,
+                                                      rows.valid, values_.P);
     } else {
       const ScaledWeights weights = weigh(S, scoring, false);
-      O_ = finishPV(pendingO);
+      values_.O = values_.finish(pendingO);
       keep(weights, scoring);
     }
-    O_ = weights_.rescale(O_);
+    values_.O = weights_.rescale(values_.O);
     endStep();
   }
 
@@ -68,18 +68,18 @@ private:
         {weights.P, weighsBytes() ? weights.gain : Variables(), weights_.variables()},
         [&] { weights = weigh(weights.P, scoring, true); },
         [&] { p_.matrices.skip(warp_, cursor_); });
-    const Val earlierO = finished ? finishPV(pendingO) : Val();
+    const Val earlierO = finished ? values_.finish(pendingO) : Val();
     keep(weights, scoring);
     if (finished)
       write(*finished, earlier, earlierO);
-    O_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
+    values_.clearSum();
     endStep();
   }
 
   /// For a warpgroup that has none of the tile's rows. It only keeps the others going.
   void skipStep() {
     block_ = p_.k.ready[cursor_].wait().block;
-    p_.v.ready[cursor_.previous()].wait();
+    values_.waitForValues();
     if (const auto &entries = p_.entries)
       (*entries)[cursor_].wait();
     p_.matrices.skip(warp_, cursor_);
@@ -87,7 +87,7 @@ private:
     turns_.pass();
     b_.barrier(firstGroupBarrier_ + group_, tile::warpgroupSize);
     releaseKeys();
-    releaseValues();
+    values_.releaseValues();
     endStep();
   }
 
@@ -109,7 +109,7 @@ private:
         [&] {
           firstStep(next.tile, nullptr);
           laterSteps(next.tile);
-          write(next, weights_, lastProduct());
+          write(next, weights_, values_.finishAlone());
           tileCursor_.advance();
           next = p_.queries[tileCursor_].wait();
         });
@@ -120,10 +120,8 @@ private:
   void runOverlapped() {
     TileMessage earlier = p_.queries.filler();
     TileMessage next = earlier;
-    P_ = asOperand(b_.splat(0.0, warpRows, schedule_.keys, fragment));
-    if (weighsBytes())
-      gain_ = b_.splat(0.0, warpRows, 1, fragment);
-    O_ = b_.splat(0.0, warpRows, problem_.v.paddedDim(), fragment);
+    values_.clearWeights();
+    values_.clearSum();
     b_.loop(
         {earlier.variables(), next.variables(), tileCursor_.variables(), running()},
         [&] {
@@ -148,44 +146,25 @@ private:
     const auto startQK = [&](Val Q) {
       return b_.mmaAsyncTransposed(Q, p_.k.ready[cursor_].tile());
     };
-    if (!withValues || !isSliced()) {
+    if (!withValues || !values_.isSliced()) {
       waitForKeys();
       const Val Q = rowsOfQ();
       turns_.take();
       const Val pendingS = startQK(Q);
-      const Val pendingO = withValues ? startPV() : Val();
-      if (!isSliced())
+      const Val pendingO = withValues ? values_.start() : Val();
+      if (!values_.isSliced())
         turns_.pass();
       return {pendingS, pendingO};
     }
-    const Val V = waitForValues();
+    const Val V = values_.waitForValues();
     turns_.take();
-    SlicedProduct product = startSlices(V);
+    SlicedProduct product = values_.startSlices(V);
     waitForKeys();
     product.startRest();
     product.makeRoom(schedule_.keys / 2);
     const Val pendingS = startQK(rowsOfQ());
-    O_ = product.finish();
-    releaseValues();
+    values_.finishSlices(product);
     return {pendingS, {}};
-  }
-
-  Val waitForValues() {
-    const auto V = p_.v.ready[cursor_.previous()];
-    V.wait();
-    return V.tile();
-  }
-
-  SlicedProduct startSlices(Val V) { return {b_, P_, V, gain_, O_, schedule_.slice, registers_}; }
-
-  Val lastProduct() {
-    if (!isSliced())
-      return finishPV(startPV());
-    SlicedProduct product = startSlices(waitForValues());
-    product.startRest();
-    const Val O = product.finish();
-    releaseValues();
-    return O;
   }
 
   Val finishQK(Val pending, const Scoring &scoring, bool isFirst) {
@@ -194,7 +173,7 @@ private:
     if (p_.operands.quantizesKeysAndValues)
       quantized_.emplace(p_, cursor_, scoring, !isFirst);
     Val S = b_.mmaWait(pending);
-    if (isSliced())
+    if (values_.isSliced())
       turns_.pass();
     if (p_.operands.k.isInteger())
       S = toF32(S);
@@ -214,33 +193,15 @@ private:
   /// For the next step's product with V.
   void keep(const ScaledWeights &weights, const Scoring &scoring) {
     const Val P = scoring.thin(weights.P, firstKey());
-    P_ = asOperand(p_.steps.empty() ? P : p_.steps.scaleWeights(P, slotOfEntries()));
-    if (weighsBytes())
-      gain_ = quantized_ ? weights.gain * quantized_->valueStep() : weights.gain;
+    values_.setWeights(p_.steps.empty() ? P : p_.steps.scaleWeights(P, slotOfEntries()),
+                       quantized_ ? weights.gain * quantized_->valueStep() : weights.gain);
   }
-
-  Val asOperand(Val P) { return b_.convert(weighsBytes() ? b_.regroup(P) : P, p_.operands.p); }
 
   void releaseKeys() {
     p_.k.ready[cursor_].release(p_.operands.quantizesKeysAndValues ? tile::warpSize
                                                                    : tile::warpgroupSize);
     b_.when(block_.isLast(), [&] { p_.queries[tileCursor_].release(tile::warpgroupSize); });
   }
-
-  Val startPV() {
-    const Val V = waitForValues();
-    return weighsBytes() ? b_.mmaAsyncTransposed(P_, V) : b_.mmaAsync(P_, V, O_);
-  }
-
-  Val finishPV(Val pending) {
-    if (isSliced())
-      return O_;
-    const Val sum = b_.mmaWait(pending);
-    releaseValues();
-    return weighsBytes() ? fma(sum, gain_, O_) : sum;
-  }
-
-  void releaseValues() { p_.v.ready[cursor_.previous()].release(tile::warpgroupSize); }
 
   void endStep() {
     if (const auto &entries = p_.entries)
@@ -272,14 +233,12 @@ private:
   }
   Val slotOfEntries() const { return p_.entries.value()[cursor_].index(); }
   bool weighsBytes() const { return p_.operands.weighsBytes(); }
-  bool isSliced() const { return weighsBytes() && schedule_.slice != 0; }
   Val firstKey() const { return block_.index() * schedule_.keys; }
   QueryRows rowsOf(const QueryTile &tile) {
     return tile.rows(problem_, b_.rowIndices(warp_ * warpRows, warpRows, fragment));
   }
   Variables running() {
-    return {cursor_.variables(), block_.word, P_, weighsBytes() ? gain_ : Variables(), O_,
-            weights_.variables()};
+    return {cursor_.variables(), block_.word, values_.variables(), weights_.variables()};
   }
 
   const Pipeline &p_;
@@ -291,11 +250,8 @@ private:
   Val warp_, group_;
   Cursor tileCursor_, cursor_;
   KeyBlock block_;
-  Val P_, O_;
   Weights weights_;
-  int registers_;
-  /// What the product of an 8-bit P with V is worth.
-  Val gain_;
+  ValueProduct values_;
   /// Of the step at hand, if the kernel reads quantized copies.
   std::optional<QuantizedBlock> quantized_;
 };

@@ -188,8 +188,7 @@ private:
     return message.block.index() * p_.schedule.keys + warp_ * rows_;
   }
   Val rowOf(const Located &block) const {
-    return problem_.k.hasPages() ? block.key % problem_.pageSize
-                                 : block.message.kvStart + block.key;
+    return rowOfKey(problem_, block.message.kvStart, block.key);
   }
   Val addressIn(const HeadsTensor &tensor, const Located &block) const {
     return tensor.rowAddress(b_, block.outer, rowOf(block), block.message.kvHead);

@@ -82,10 +82,6 @@ Layout BlockCopies::layoutOf(Val target) const {
   return sharesPanel_ ? Layout{tile::warpSize, 4, 16} : copyLayout(target);
 }
 
-Val BlockCopies::rowOf(const Request &request, Val key) const {
-  return problem_.k.hasPages() ? key % problem_.pageSize : request.kvStart + key;
-}
-
 Val BlockCopies::exists(const Request &request, Val key) const {
   return problem_.listsKeys() ? key >= 0 : key < request.kvLen;
 }
@@ -127,7 +123,7 @@ void BlockCopies::copyRows(const QueryTile &tile, const Upcoming &next, const He
   if (!problem_.aligned) {
     const int columns = roundUp(target.shared().getColumns(), layout.columnStep());
     return forEachPass(tile, next.block, target, [&](Val key, Val outer, Val rows) {
-      b_.store(b_.gather(rowsAt(outer, rowOf(tile.request, key), key),
+      b_.store(b_.gather(rowsAt(outer, rowOfKey(problem_, tile.request.kvStart, key), key),
                          b_.regs(tensor.element, layout.rowStep(), columns, layout)),
                rows);
     });
@@ -135,9 +131,10 @@ void BlockCopies::copyRows(const QueryTile &tile, const Upcoming &next, const He
   const Val first = firstCopiedKey(next.block);
   const Val key =
       problem_.listsKeys() ? next.positions.front() : b_.rowIndices(first, copiedKeys(), layout);
-  const Val row = copiesFromOnePage()
-                      ? b_.rowIndices(rowOf(tile.request, first), copiedKeys(), layout)
-                      : rowOf(tile.request, key);
+  const Val row =
+      copiesFromOnePage()
+          ? b_.rowIndices(rowOfKey(problem_, tile.request.kvStart, first), copiedKeys(), layout)
+          : rowOfKey(problem_, tile.request.kvStart, key);
   b_.copyRows(rowsAt(next.pages.outer(), row, key), target, readOnce);
 }
 
@@ -147,7 +144,7 @@ void BlockCopies::computeRows(const QueryTile &tile, KeyBlock block, const Cache
   const int columns = roundUp(target.shared().getColumns(), layout.columnStep());
   const int dim = cache.stored.dim + (cache.rest ? cache.rest->dim : 0);
   forEachPass(tile, block, target, [&](Val key, Val outer, Val rows) {
-    const Val head = tile.kvHead(problem_), row = rowOf(tile.request, key);
+    const Val head = tile.kvHead(problem_), row = rowOfKey(problem_, tile.request.kvStart, key);
     const Val valid = exists(tile.request, key);
     Bindings bindings = bindingsOf(tile.request);
     bindings.coordinates.insert({{attn::Coordinate::KHead, head}, {attn::Coordinate::KPos, key}});
@@ -169,8 +166,9 @@ void BlockCopies::computeRows(const QueryTile &tile, KeyBlock block, const Cache
 void BlockCopies::copySteps(const QueryTile &tile, const Upcoming &next, Val slot) const {
   const auto start = [&] {
     const Val key = problem_.listsKeys() ? next.positions.back() : entriesOfSteps(next.block);
-    steps.copy(next.pagesOfSteps.value_or(next.pages).outer(), rowOf(tile.request, key),
-               tile.kvHead(problem_), exists(tile.request, key), slot, keyWarp);
+    steps.copy(next.pagesOfSteps.value_or(next.pages).outer(),
+               rowOfKey(problem_, tile.request.kvStart, key), tile.kvHead(problem_),
+               exists(tile.request, key), slot, keyWarp);
   };
   // Of the warps that multiply the same keys, the first.
   b_.when(schedule_.keyWarps == schedule_.warps() ? b_.boolean(true)

@@ -49,7 +49,6 @@ private:
   /// A row with a column for each lane.
   Val entriesOfSteps(KeyBlock block) const;
   Layout layoutOf(Val target) const;
-  Val rowOf(const Request &request, Val key) const;
   Val exists(const Request &request, Val key) const;
 
   void copyRows(const QueryTile &tile, const Upcoming &next, const HeadsTensor &tensor, Val target,

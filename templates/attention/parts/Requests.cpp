@@ -63,6 +63,10 @@ Val PageLookup::outer() const {
   return clamp(page, 0, b_->param32(lastPage_));
 }
 
+Val rowOfKey(const AttentionProblem &problem, Val kvStart, Val key) {
+  return problem.k.hasPages() ? key % problem.pageSize : kvStart + key;
+}
+
 WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure)
     : b_(b), problem_(problem), measure_(std::move(measure)),
       run_(b.param32(ceilDiv(problem.batch(), warpSize))) {

@@ -34,6 +34,9 @@ private:
   std::vector<Val> fetched_;
 };
 
+/// A key's index on the row axis of K and V, to go with the outer one.
+Val rowOfKey(const AttentionProblem &problem, Val kvStart, Val key);
+
 /// The work of all requests, numbered in one line. Lengths live on the device, so a warp walks the
 /// requests, 32 at a time. Every lane gets the same answers.
 class WorkLine {

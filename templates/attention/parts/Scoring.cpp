@@ -30,8 +30,7 @@ bool countsKeys(mlir::Value index) {
     return first(sum.getLhs(), sum.getRhs()) || first(sum.getRhs(), sum.getLhs());
   if (auto difference = index.getDefiningOp<mlir::arith::SubIOp>())
     return first(difference.getLhs(), difference.getRhs());
-  auto coord = index.getDefiningOp<attn::CoordOp>();
-  return coord && coord.getWhich() == attn::Coordinate::KPos;
+  return isCoordinate(index, attn::Coordinate::KPos);
 }
 
 } // namespace
@@ -55,12 +54,8 @@ std::optional<mlir::arith::CmpIPredicate> comparesKeyWithQuery(mlir::Value condi
   auto comparison = condition.getDefiningOp<mlir::arith::CmpIOp>();
   if (!comparison)
     return std::nullopt;
-  const auto is = [](mlir::Value value, attn::Coordinate which) {
-    auto coord = value.getDefiningOp<attn::CoordOp>();
-    return coord && coord.getWhich() == which;
-  };
-  const auto keyThenQuery = [&](mlir::Value key, mlir::Value query) {
-    return is(key, attn::Coordinate::KPos) && is(query, attn::Coordinate::QPos);
+  const auto keyThenQuery = [](mlir::Value key, mlir::Value query) {
+    return isCoordinate(key, attn::Coordinate::KPos) && isCoordinate(query, attn::Coordinate::QPos);
   };
   const mlir::arith::CmpIPredicate order = comparison.getPredicate();
   if (keyThenQuery(comparison.getLhs(), comparison.getRhs()))

@@ -25,9 +25,6 @@ bool hasLinearScore(const AttentionProblem &problem);
 /// The reads of `keep` that take a row of booleans for each query, with an entry for each key.
 std::vector<attn::ReadOp> readsOfBits(const AttentionProblem &problem);
 
-/// The largest e4m3, which the heaviest of some weights is scaled to before they are rounded.
-inline constexpr double largestWeight = 448;
-
 /// Of quantized queries: a true dot product is `step * dot + shift`.
 struct RowSteps {
   Val step, shift;

@@ -96,7 +96,7 @@ ScaledWeights Softmax::weighScaled(Val S, std::optional<Val> step, const Scoring
   });
   // The bound serves rows that see nothing here, and keeps the gain a normal number.
   constexpr double mostLift = 120;
-  const Val offset = min(std::log2(largestWeight) - blockMax * unit, offset_ + mostLift);
+  const Val offset = min(std::log2(attn::largestE4M3) - blockMax * unit, offset_ + mostLift);
   const Val unitOfS = timesStep(unit);
   const Val P = b.map([&] { return exp2(distributedFma(S, unitOfS, offset)); });
   const Val gain = exp2(offset_ - offset);

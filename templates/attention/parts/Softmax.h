@@ -25,7 +25,7 @@ Partial merge(llvm::ArrayRef<Partial> parts, llvm::ArrayRef<attn::KeyReduction> 
 
 /// Weights for an 8-bit product, which has little range. They stand for `P * gain`.
 struct ScaledWeights {
-  /// No greater than `largestWeight`.
+  /// No greater than the largest e4m3.
   Val P;
   /// A column.
   Val gain;

@@ -21,7 +21,7 @@ void StagedSteps::fill(const Request &request, Val head, Val firstKey, Val slot)
     return;
   const Val key = b_.columnIndices(firstKey, roundUp(keys_, tile::warpSize), columnPerLane);
   const Val outer = PageLookup(b_, problem_, request.index, key).outer();
-  const Val row = problem_.k.hasPages() ? key % problem_.pageSize : request.kvStart + key;
+  const Val row = rowOfKey(problem_, request.kvStart, key);
   // All reads come before the first store, so that their latencies overlap.
   std::vector<std::pair<Val, Val>> stores;
   for (const auto &[cache, buffer] :

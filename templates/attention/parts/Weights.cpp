@@ -1,5 +1,7 @@
 #include "templates/attention/parts/Weights.h"
 
+#include "dialect/attn/Precision.h"
+
 namespace treadle::templates {
 
 Weights::Weights(KernelBuilder &b, const AttentionProblem &problem, int rows, int slack)
@@ -34,7 +36,8 @@ ScaledWeights Weights::weighScaled(Val dots, const std::optional<Val> &step, Val
   if (problem_->op.getWeights().empty())
     return plain().weighScaled(scoring.scores(dots, firstKey, masked), step, scoring, isFirst);
   const Val P = weigh(dots, firstKey, masked, scoring, isFirst);
-  const Val gain = max(b_->reduce(tile::Reduction::Max, abs(P)) * (1 / largestWeight), 0x1p-126);
+  const Val gain =
+      max(b_->reduce(tile::Reduction::Max, abs(P)) * (1 / attn::largestE4M3), 0x1p-126);
   return {P * (1 / gain), gain};
 }
 

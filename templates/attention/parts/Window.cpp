@@ -1,16 +1,13 @@
 #include "templates/attention/parts/Window.h"
 
+#include "dialect/attn/Queries.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 
 namespace treadle::templates {
 namespace {
 
 using namespace mlir::arith;
-
-bool isCoordinate(mlir::Value value, attn::Coordinate which) {
-  auto coord = value.getDefiningOp<attn::CoordOp>();
-  return coord && coord.getWhich() == which;
-}
 
 bool isDistance(mlir::Value value) {
   if (auto magnitude = value.getDefiningOp<mlir::math::AbsIOp>())

@@ -153,9 +153,8 @@ private:
   void copyRows(const BlockMessage &message, Val first, int count, Val page, Val key) {
     const Layout layout = copyLayout(target());
     const int rows = layout.rowStep();
-    const Val address = tensor_.rowAddress(
-        b_, page, tensor_.hasPages() ? key % p_.problem.pageSize : message.kvStart + key,
-        message.kvHead);
+    const Val address =
+        tensor_.rowAddress(b_, page, rowOfKey(p_.problem, message.kvStart, key), message.kvHead);
     const Val exist = b_.ballot(inRange(key, message.kvLen));
     for (int row = 0; row < count; row += rows)
       b_.copyRows({b_.shuffle(address, row + b_.lane() / layout.lanes),
@@ -168,9 +167,7 @@ private:
     slot.commit(label, target().shared().bytes());
     const auto copyBox = [&](Val box) {
       const Val key = firstKey(message) + box * rows_;
-      const Val row = readsCopy()         ? b_.i32(0)
-                      : tensor_.isPaged() ? key % p_.problem.pageSize
-                                          : message.kvStart + key;
+      const Val row = readsCopy() ? b_.i32(0) : rowOfKey(p_.problem, message.kvStart, key);
       slot.copyBox(map_, {row, message.kvHead, b_.shuffle(outer, box)},
                    b_.viewRows(target(), box * rows_, rows_));
     };

@@ -10,11 +10,6 @@ using attn::Coordinate;
 
 constexpr int rowsPerWarp = warpgroupRows / warpsPerGroup;
 
-bool is(mlir::Value index, Coordinate which) {
-  auto coord = index.getDefiningOp<attn::CoordOp>();
-  return coord && coord.getWhich() == which;
-}
-
 bool isSameInTile(mlir::Value index) {
   return !attn::variesBy(index, attn::ByQuery) && !attn::variesBy(index, attn::ByKey);
 }
@@ -24,7 +19,7 @@ bool countsRows(mlir::Value index) {
   const auto first = [](mlir::Value a, mlir::Value b) { return countsRows(a) && isSameInTile(b); };
   if (auto sum = index.getDefiningOp<mlir::arith::AddIOp>())
     return first(sum.getLhs(), sum.getRhs()) || first(sum.getRhs(), sum.getLhs());
-  return is(index, Coordinate::QRow) || is(index, Coordinate::QPos);
+  return isCoordinate(index, Coordinate::QRow) || isCoordinate(index, Coordinate::QPos);
 }
 
 /// An outer axis of a tensor map.
@@ -39,14 +34,15 @@ std::vector<BoxAxis> axesOf(attn::ReadOp read, int pack) {
   constexpr size_t mostOuterAxes = 4;
   const mlir::ValueRange indices = read.getIndices();
   // A box starts on 16 bytes, so the key takes no offset.
-  if (indices.empty() || !is(indices.back(), Coordinate::KPos) || warpgroupRows % pack != 0)
+  if (indices.empty() || !isCoordinate(indices.back(), Coordinate::KPos) ||
+      warpgroupRows % pack != 0)
     return {};
   std::optional<size_t> heads, rows;
   std::vector<BoxAxis> axes;
   for (const auto [axis, index] : llvm::enumerate(indices.drop_back())) {
     if (isSameInTile(index))
       axes.push_back({axis, 1});
-    else if (!heads && is(index, Coordinate::QHead))
+    else if (!heads && isCoordinate(index, Coordinate::QHead))
       heads = axis;
     else if (!rows && countsRows(index))
       rows = axis;

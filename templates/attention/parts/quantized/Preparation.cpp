@@ -58,9 +58,8 @@ void findMean(KernelBuilder &b, const QuantizedCopies &copies, const Request &re
   const AttentionProblem &problem = copies.problem;
   const HeadsTensor &k = problem.k;
   const Val key = toI32(toI64(request.kvLen) * (2 * b.lane() + 1) / (2 * warpSize));
-  const Val address =
-      k.rowAddress(b, PageLookup(b, problem, request.index, key).outer(),
-                   k.isPaged() ? key % problem.pageSize : request.kvStart + key, head);
+  const Val address = k.rowAddress(b, PageLookup(b, problem, request.index, key).outer(),
+                                   rowOfKey(problem, request.kvStart, key), head);
   Val sampled = b.ballot(key < request.kvLen);
   if (!problem.op.getKeep().empty()) {
     const Val seen =

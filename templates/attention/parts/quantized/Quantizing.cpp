@@ -1,4 +1,5 @@
 // The launches that write the copies.
+#include "dialect/attn/Precision.h"
 #include "templates/attention/parts/LoadQuery.h"
 #include "templates/attention/parts/quantized/QuantizedCopies.h"
 
@@ -14,7 +15,7 @@ constexpr int floatBytes = 4;
 
 /// The step that takes this magnitude to the largest value of `element`. It is never 0.
 Val stepFor(Val magnitude, mlir::Type element) {
-  return max(magnitude * (element.isInteger() ? 1 / 127.0 : 1 / largestWeight), 0x1p-126);
+  return max(magnitude * (element.isInteger() ? 1 / 127.0 : 1 / attn::largestE4M3), 0x1p-126);
 }
 
 /// A row that is not finite gets NaN for its step, since i8 has none.
@@ -108,7 +109,7 @@ private:
     const Val key = block * keys_ + row, exists = key < request.kvLen;
     const Val page = PageLookup(b_, problem_, request.index, key).outer();
     const auto load = [&](const HeadsTensor &tensor) {
-      const Val place = tensor.isPaged() ? key % problem_.pageSize : request.kvStart + key;
+      const Val place = rowOfKey(problem_, request.kvStart, key);
       return b_.gather(
           problem_.rows(b_, tensor, page, place, head, exists),
           b_.regs(tensor.element, warpRows_, roundUp(tensor.dim, layout.columnStep()), layout));
