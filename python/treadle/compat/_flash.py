@@ -29,11 +29,13 @@ def variant_of(
     slopes: Tensor | None,
     leftpad: Tensor | None = None,
     factors: str = "",
+    dim: str = "D",
 ) -> tuple[list[str], list[Parameter]]:
-    """The clauses `keep` and `score`, and their parameters. `factors` follow the scale."""
+    """The clauses `keep` and `score`, and their parameters. `factors` follow the scale, whose
+    default is by `dim`."""
     left, right = window_sides(window_size)
     keep = [CAUSAL] if causal else []
-    score, parameters = "dot(q, k) / sqrt(D)", []
+    score, parameters = f"dot(q, k) / sqrt({dim})", []
     if left >= 0:
         keep.append(f"{BEHIND} <= left")
         parameters.append(Parameter("left", "i32", left))

@@ -84,7 +84,9 @@ def _latent_keys(k: Tensor, v: Tensor) -> Tensor:
     return torch.cat([v, k], -1)
 
 
-def _variant(kv_heads: int, options: dict[str, Any]) -> tuple[list[str], list[Parameter]]:
+def _variant(
+    kv_heads: int, options: dict[str, Any], dim: str = "D"
+) -> tuple[list[str], list[Parameter]]:
     descales = {}
     for name in "q_descale", "k_descale", "v_descale":
         if options[name] is not None:
@@ -100,6 +102,7 @@ def _variant(kv_heads: int, options: dict[str, Any]) -> tuple[list[str], list[Pa
         options["alibi_slopes"],
         leftpad,
         factors,
+        dim,
     )
     parameters += descales.values()
     if (
@@ -124,7 +127,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], **requests
         expect_tensors(**{name: x})
         if x.ndim < 3:
             raise ArgumentError(f"'{name}' must end in [heads, dim], but has shape {list(x.shape)}")
-    variant = _variant(operator.index(k.shape[-2]), options)
+    kv_heads = operator.index(k.shape[-2])
+    variant = _variant(kv_heads, options)
     values: Any = v
     if (qv := options["qv"]) is not None:
         expect_shape("qv", qv, *q.shape[:-1], v.shape[-1])
@@ -137,8 +141,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], **requests
             q = torch.cat([qv, q], -1)
         else:  # The kernel reads both where they are. Its D is then that of the first.
             rest = heads("q_rest", q, "dense" if requests.get("q_starts") is None else "ragged")
-            whole = f"sqrt(D + {operator.index(q.shape[-1])})"
-            variant = [x.replace("sqrt(D)", whole) for x in variant[0]], [rest, *variant[1]]
+            clauses, parameters = _variant(kv_heads, options, f"D + {operator.index(q.shape[-1])}")
+            variant = clauses, [rest, *parameters]
             q = qv
     out, lse = options["out"], None
     dtype = out.dtype if out is not None else torch.bfloat16 if q.itemsize == 1 else None
