@@ -20,7 +20,7 @@ from treadle.distributed._shards import joined, shard_of
 
 _RANKS = 8
 #: They follow each other with no pause, so that all run at the clock of a GPU under load.
-_ROUNDS = 3
+_ROUNDS = 5
 
 #: What each rank sent in each of its transfers, the last time that it ran.
 _Mail = dict[tuple[int, int], Sequence[Tensor]]
@@ -29,12 +29,12 @@ _Mail = dict[tuple[int, int], Sequence[Tensor]]
 class _Rank(Group):
     """A transfer is a copy on the device, and is timed apart."""
 
-    def __init__(self, rank: int, mail: _Mail, whole: Sequence[Tensor], options: Options) -> None:
+    def __init__(self, rank: int, mail: _Mail, whole: Sequence[Tensor], target: str | None) -> None:
         self.rank, self.size, self._mail, self._transfers = rank, _RANKS, mail, 0
         self.copying = Stopwatch()
         self._shards = [shard_of(x, rank, _RANKS, 1) for x in whole]
         _, length, heads, dim = whole[0].shape
-        launches = {"backend": None, "target": options.get("target")}
+        launches = {"backend": None, "target": target}
         launches |= {"deterministic": False, "free_sms": 0}
         variant = KeywordVariant(
             (1, heads, length, length), None, launches, dim**-0.5, True, None, None
@@ -56,7 +56,7 @@ class _Rank(Group):
         q, k, v, d_out = self._shards
         out, lse, kept = self._ring.forward(q, k, v, {}, q.dtype)
         gradients = self._ring.backward(kept, (d_out, torch.zeros_like(lse)), {}, "qkv")
-        return [out, *(gradients[name].to(q.dtype) for name in "qkv")]
+        return [out, *(gradients[name] for name in "qkv")]
 
 
 def _kernel_times(parts: Sequence[Callable[[Stopwatch], Any]]) -> list[float]:
@@ -88,29 +88,36 @@ def _workload(setup: Setup) -> Workload:
         errors = [(x.float() - y).norm() / y.float().norm() for x, y in pairs]
         return max(problem.error(results[0]), torch.stack(errors).nan_to_num(1).max().item())
 
-    def in_turn(total: Callable[[list[float]], float], options: Options) -> Run:
+    @cache
+    def ring(target: str | None) -> list[_Rank]:
         mail: _Mail = {}
-        ranks = [_Rank(rank, mail, whole, options) for rank in range(_RANKS)]
+        ranks = [_Rank(rank, mail, whole, target) for rank in range(_RANKS)]
+        # One round posts the keys, and the next the gradients that depend on them.
+        for rank in 2 * ranks:
+            rank.run(Stopwatch())
+        return ranks
+
+    @cache
+    def times(target: str | None) -> list[float]:
+        """Of each rank, then of the unsharded call. One timing serves all three contenders, since
+        the GPU's clock drifts by more than they differ."""
+        return _kernel_times([*[rank.run for rank in ring(target)], lambda _: unsharded()])
+
+    def in_turn(total: Callable[[list[float]], float], options: Options) -> Run:
+        target = options.get("target")
 
         def call() -> list[Tensor]:
-            return [
-                joined(x, 1) for x in zip(*[rank.run(Stopwatch()) for rank in ranks], strict=True)
-            ]
+            results = [rank.run(Stopwatch()) for rank in ring(target)]
+            return [joined(x, 1) for x in zip(*results, strict=True)]
 
-        def timer(_: Any) -> float:
-            return total(_kernel_times([rank.run for rank in ranks]))
-
-        # One round posts the keys, and the next the gradients that depend on them.
-        call()
-        call()
-        return Run(call, error, timer)
+        return Run(call, error, lambda _: total(times(target)[:_RANKS]))
 
     contenders: dict[str, Contender] = {
         "treadle": partial(in_turn, sum),
         "unsharded": lambda options: Run(
-            unsharded, error, lambda call: _kernel_times([lambda _: call()])[0]
+            unsharded, error, lambda _: times(options.get("target"))[-1]
         ),
-        "all-as-the-slowest": partial(in_turn, lambda times: _RANKS * max(times)),
+        "all-as-the-slowest": partial(in_turn, lambda each: _RANKS * max(each)),
     }
     return Workload(contenders, flops=3.5 * problem.flops, precompile=False)
 

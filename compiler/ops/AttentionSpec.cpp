@@ -193,7 +193,7 @@ Source attentionSource(const AttentionSpec &spec) {
     kernel.body.push_back("output out" + factors);
   addCacheParts(kernel, spec, isIndexed);
   if (spec.precision == Precision::EightBit)
-    kernel.body.emplace_back(R"(precision "8bit")");
+    kernel.body.emplace_back(variants::eightBits);
   return kernel.source();
 }
 

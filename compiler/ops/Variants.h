@@ -24,4 +24,7 @@ constexpr std::string_view causalAlibi = "{} - {} * (q.pos - k.pos)";
 /// A whole clause, which reads the table `sinks`.
 constexpr std::string_view sinks = "weights softmax(sink = sinks[q.head])";
 
+/// A whole clause too.
+constexpr std::string_view eightBits = R"(precision "8bit")";
+
 } // namespace treadle::variants

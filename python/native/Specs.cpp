@@ -58,6 +58,7 @@ void bindVariants(nb::module_ &module) {
   module.attr("ALIBI") = variants::alibi;
   module.attr("CAUSAL_ALIBI") = variants::causalAlibi;
   module.attr("SINKS") = variants::sinks;
+  module.attr("EIGHT_BITS") = variants::eightBits;
 }
 
 Storage storageOf(bool dense) { return dense ? Storage::Dense : Storage::Ragged; }

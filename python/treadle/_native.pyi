@@ -138,6 +138,7 @@ SOFTCAP: str
 ALIBI: str
 CAUSAL_ALIBI: str
 SINKS: str
+EIGHT_BITS: str
 
 class RopeSpec: ...
 class HeadsSpec: ...

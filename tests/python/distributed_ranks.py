@@ -200,6 +200,17 @@ def errors_are_those_of_one_process():
 
 
 @check
+def eight_bit_products_have_no_gradient():
+    q = randn(1, 24, HEADS, 16)
+    part, options = shard(q), {"causal": True, "precision": "8bit"}
+    for scheme in "ring", "all_to_all":
+        out = attention(part, part, part, scheme=scheme, **options)
+        assert error_of(gather(out), treadle.attention(q, q, q, **options)) < 1
+    with pytest.raises(treadle.Error, match="8bit"):
+        attention(part.requires_grad_(), part, part, **options)
+
+
+@check
 def only_some_gradients():
     q, k, v, sinks = *[randn(1, 24, 2, 16) for _ in range(3)], torch.randn(2)
     for x in v, sinks:
@@ -321,6 +332,9 @@ def every_rank_raises():
         ({"kv_lens": torch.ones(1)}, "does not take 'kv_lens'"),
         ({"bias": torch.zeros(4, 4)}, "every rank passes it whole"),
         ({"window": 0}, "'window' must be positive"),
+        ({"precision": "8bit"}, "disagree about 'precision'"),
+        ({"precision": "4bit"}, "'precision' must be"),
+        ({"kernel": small, "precision": "8bit"}, "precision"),
         ({"kernel": small}, "disagree about"),
         ({"kernel": small, "causal": True}, "causal"),
         ({"kernel": small, "v": q[..., :8]}, "'v'"),

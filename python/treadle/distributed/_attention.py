@@ -1,7 +1,7 @@
 """Checks a call on every rank, chooses a scheme, and ties its two passes to autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -47,6 +47,7 @@ def attention(
     backend: str | None = None,
     target: str | None = None,
     deterministic: bool = False,
+    precision: Literal["exact", "8bit"] = "exact",
     free_sms: int = 0,
     **others: Any,
 ) -> Any:
@@ -87,6 +88,7 @@ def attention(
                 bool(causal),
                 None if window is None else count("window", window),
                 None if softcap is None else number("softcap", softcap),
+                precision,
             )
             tables = variant.compose(given, score_mod, mask_mod, q.device)
             dtype = q.dtype if out_dtype is None else out_dtype
@@ -99,6 +101,7 @@ def attention(
                 "score_mod": score_mod,
                 "mask_mod": mask_mod,
                 "out_dtype": out_dtype,
+                "precision": None if precision == "exact" else precision,
             }
             given |= {name: x for name, x in rest.items() if x is not None}
             variant = CompiledVariant(counts, starts, options, kernel)

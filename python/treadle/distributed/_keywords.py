@@ -35,6 +35,7 @@ class KeywordVariant(Variant):
     causal: bool
     window: int | None
     softcap: float | None
+    precision: str = "exact"
     _clauses: list[str] = dataclasses.field(default_factory=list)
     _types: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -49,6 +50,8 @@ class KeywordVariant(Variant):
         for name in "window", "softcap":
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ArgumentError(f"'{name}' must be positive, but is {value}")
+        if self.precision not in ("exact", "8bit"):
+            raise ArgumentError(f"'precision' must be 'exact' or '8bit', not {self.precision!r}")
         tables = given | self._tables(device)
         conditions = [] if self.starts is None else ["in_request"]
         if self.causal:
@@ -61,6 +64,8 @@ class KeywordVariant(Variant):
             if (shape := list(tables["sinks"].shape)) != [self.counts[1]]:
                 raise ArgumentError(f"'sinks' must have the shape [{self.counts[1]}], not {shape}")
             self._clauses.append(_native.SINKS.replace("= ", "= " + SINK_GATE))
+        if self.precision == "8bit":
+            self._clauses.append(_native.EIGHT_BITS)
         functions, captured = traced(_write, device, False, score_mod, mask_mod)
         if torch.is_grad_enabled():
             functions.check_derivative()
@@ -95,7 +100,7 @@ class KeywordVariant(Variant):
         return f"{name}[{', '.join(places[axes - x.ndim :])}]"
 
     def facts(self) -> dict[str, str]:
-        names = "scale", "causal", "window", "softcap"
+        names = "scale", "causal", "window", "softcap", "precision"
         digest = hashlib.sha256("\n".join(self._clauses).encode()).hexdigest()[:12]
         facts = {f"'{name}'": str(getattr(self, name)) for name in names}
         return facts | {"'score_mod' or 'mask_mod'": f"the trace {digest}"}

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle._dtypes import dtype_name
 from treadle._kernel import Kernel
 from treadle._merge import merge
 from treadle._recipe import Recipe
@@ -31,25 +32,28 @@ class MergedOutput:
 
 
 class Sum:
-    """Adds to `total`, which is `[batch, seq, heads, dim]`."""
+    """Of terms that are `[batch, seq, heads, dim]`. It may overwrite them."""
 
-    def __init__(self, total: Tensor, options: dict[str, Any]) -> None:
-        self._total, self._options = total, options
+    def __init__(self, result: Tensor, options: dict[str, Any]) -> None:
+        self._result, self._options = result, options
         self._terms: list[Tensor] = []
 
     def add(self, term: Tensor) -> None:
         self._terms.append(term)
-        if len(self._terms) == _AT_ONCE:
-            rows = "dense f32[{}, {}]".format(*self._total.shape[2:])
-            names = [f"term{index}" for index in range(1 + _AT_ONCE)]
-            text = (
-                f"transform sum_of_terms({', '.join(f'{name}: {rows}' for name in names)})"
-                f" -> (total: {rows}) {{ total <- {' + '.join(names)} }}"
-            )
-            kernel = Kernel(Recipe(text, "", (), "<sum>", ""), **self._options)
-            kernel(self._total, *self._terms, total=self._total)
-            self._terms.clear()
+        if len(self._terms) > _AT_ONCE:
+            self._fold_into(self._terms[0])
 
     def finish(self) -> None:
-        while self._terms:
-            self._total.add_(self._terms.pop(0))
+        """Writes `result`, which is the only rounding."""
+        self._fold_into(self._result)
+
+    def _fold_into(self, total: Tensor) -> None:
+        row = "[{}, {}]".format(*total.shape[2:])
+        names = [f"term{index}" for index in range(len(self._terms))]
+        text = (
+            f"transform sum_of_terms({', '.join(f'{name}: dense f32{row}' for name in names)})"
+            f" -> (total: dense {dtype_name(total.dtype, 'total')}{row})"
+            f" {{ total <- {' + '.join(names)} }}"
+        )
+        Kernel(Recipe(text, "", (), "<sum>", ""), **self._options)(*self._terms, total=total)
+        self._terms = [total]

@@ -90,7 +90,9 @@ class Ring:
             for a, _, block in blocks:
                 halves[a].add(self.variant.forward(block, tables, torch.float32))
         outputs, lses = zip(*[half.finish() for half in halves], strict=True)
-        out, lse = torch.cat([x.to(dtype) for x in outputs], 1), torch.cat(lses, 1)
+        out, lse = q.new_empty((*q.shape[:3], v.shape[3]), dtype=dtype), torch.cat(lses, 1)
+        for a, output in enumerate(outputs):
+            _half(out, a).copy_(output)
         return out, lse, (q, k, v, out, lse)
 
     def backward(
@@ -103,11 +105,15 @@ class Ring:
         """Of a table, it gives this rank's term."""
         q, k, v, *narrow = *kept, *incoming
         results = [x.float() for x in narrow]  # A kernel with an f32 output gives f32 gradients.
-        inputs = {"q": q, "k": k, "v": v, **tables}
+        heads = {"q": q, "k": k, "v": v}
+        gradients = {name: x.new_empty(x.shape) for name, x in heads.items() if name in wanted}
         sums = {
-            name: inputs[name].new_zeros(inputs[name].shape, dtype=torch.float32) for name in wanted
+            (half, name): Sum(_half(x, half), self._options)
+            for name, x in gradients.items()
+            for half in (0, 1)
         }
-        d_q = [Sum(_half(sums["q"], a), self._options) for a in (0, 1) if "q" in sums]
+        for name in tables.keys() & wanted:
+            gradients[name] = tables[name].new_zeros(tables[name].shape, dtype=torch.float32)
         on_the_way: list[tuple[Transfer, _Terms]] = []
         for step, blocks in enumerate(self._steps(q, k, v)):
             owed: _Terms = {}
@@ -115,32 +121,32 @@ class Ring:
                 of_rows = Results(*[_half(x, a) for x in results])
                 for name, term in self.variant.backward(block, tables, of_rows, wanted).items():
                     if name == "q":
-                        d_q[a].add(term)
-                    elif name not in ("k", "v"):
-                        sums[name].add_(term)
+                        sums[a, name].add(term)
+                    elif name in tables:
+                        gradients[name].add_(term)
                     elif (b, name) in owed:
                         owed[b, name] += term
                     else:
                         owed[b, name] = term
-            on_the_way.append(self._send_home(step, owed, sums))
+            on_the_way.append(self._send_home(step, owed, gradients))
             while len(on_the_way) > (step + 1 < self.group.size):
                 transfer, terms = on_the_way.pop(0)
                 transfer.wait()
-                for (b, name), term in terms.items():
-                    _half(sums[name], b).add_(term)
-        for half in d_q:
-            half.finish()
-        return sums
+                for key, term in terms.items():
+                    sums[key].add(term)
+        for total in sums.values():
+            total.finish()
+        return gradients
 
-    def _send_home(self, step: int, owed: _Terms, sums: Tables) -> tuple[Transfer, _Terms]:
+    def _send_home(self, step: int, owed: _Terms, gradients: Tables) -> tuple[Transfer, _Terms]:
         """Sends a step's terms of dK and dV to their owner. Gives those that come here."""
         if step == 0:
             return Transfer([]), owed
-        names = [name for name in ("k", "v") if name in sums]
+        due = {name: gradients[name] for name in ("k", "v") if name in gradients}
         coming: _Terms = {
-            (b, name): sums[name].new_empty(_half(sums[name], b).shape)
+            (b, name): x.new_empty(_half(x, b).shape, dtype=torch.float32)
             for b in self._needed(self.group.neighbour(step), self.group.rank)
-            for name in names
+            for name, x in due.items()
         }
         return self.group.shift(
             -step, [owed[key] for key in sorted(owed)], [*coming.values()]

@@ -6,8 +6,8 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from treadle._compose import Parameter
 from treadle._errors import ArgumentError
+from treadle._native import EIGHT_BITS
 
-EIGHT_BITS = 'precision "8bit"'
 _WHERE = "'treadle' in --additional-config"
 
 

@@ -11,7 +11,7 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 import treadle
-from treadle.vllm._clauses import EIGHT_BITS
+from treadle._native import EIGHT_BITS
 
 # vLLM prints only what the loggers under its own name say.
 _logger = init_logger("vllm.treadle")
