@@ -12,6 +12,13 @@ namespace {
 /// equal tiles divide evenly.
 constexpr int longTileSteps = 32;
 
+/// A request's peak on the line is the cost of each tile, or this if some tiles have no seats.
+constexpr int tooManyTiles = INT32_MAX;
+
+Val costOfTile(BlockRange blocks) {
+  return blocks.end - blocks.first + toI32(blocks.end - blocks.first < longTileSteps);
+}
+
 /// The blocks that any of a request's queries may see.
 BlockRange blocksOf(KernelBuilder &b, const AttentionProblem &problem, const Request &request,
                     int keys) {
@@ -35,10 +42,37 @@ struct RequestWork {
 
   RequestWork(const Request &request, BlockRange blocks, int tokenRows, int rows)
       : blocks(blocks), tilesPerHead(toI32(ceilDiv(toI64(request.qLen) * tokenRows, rows))),
-        tileCost(blocks.end - blocks.first + toI32(blocks.end - blocks.first < longTileSteps)) {}
+        tileCost(costOfTile(blocks)) {}
 
   Val amount(int headSets) const { return toI64(tilesPerHead) * tileCost * headSets; }
 };
+
+/// What a worker takes of the line. No worker takes more than `span`.
+struct Stretch {
+  Val first, end, span;
+};
+
+/// It also readies `line` for that. A request's details start with its blocks.
+Stretch stretchOf(KernelBuilder &b, const Division &division, WorkLine &line, Val worker,
+                  Val isShort) {
+  Val span = division.spanOf(b, line.total(), isShort);
+  Val first = worker * span, end = min(first + span, line.total());
+  const Val ofSeat = division.spanOfSeat(b, line.greatestPeak());
+  b.when(
+      line.greatestPeak() != tooManyTiles && division.prefersSeats(b, ofSeat, span),
+      {line.variables(), span, first, end},
+      [&] {
+        const Division::Seat seat = division.seatOf(b, worker);
+        const WorkLine::Work work = line.narrowTo(seat.request);
+        const Val cost = costOfTile({work.details[0], work.details[1]});
+        const Val tileStart = toI64(seat.tile) * cost;
+        span = ofSeat;
+        first = tileStart + seat.place * span;
+        end = min(min(first + span, tileStart + cost), work.amount);
+      },
+      [&] { line.skipTo(first); });
+  return {first, end, span};
+}
 
 /// The part of its worker's blocks that a team takes.
 BlockRange partOf(BlockRange blocks, const Team &team, const Worker &worker) {
@@ -59,17 +93,17 @@ int teamSharedBytes(const AttentionProblem &problem, const DecodeSchedule &s) {
 }
 
 void Decode::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  const int mostTokens = problem.hasPrefill() ? problem.tokensInOneTile() : INT32_MAX;
+  const Formula mostTokens =
+      problem.hasPrefill() ? select(problem.isLeftToDecode(), INT32_MAX, problem.mostDecodeTokens())
+                           : INT32_MAX;
   const int together = s.headsTogether;
   const int headSets = problem.k.heads / together;
   const int group = problem.groupSize();
   const int tokenRows = s.rowsOfToken(problem);
-  const Formula hasWork = problem.hasPrefill() ? problem.batch() > 0 && !Problem::isBatchInvariant()
-                                               : problem.batch() > 0;
-  const Division division(problem, s);
+  const Division division(problem, s, mostTokens);
   KernelBuilder b(plan, problem.op.getName().str() + "_decode",
                   s.teams * s.warps() * tile::warpSize, s.blocksPerSm,
-                  select(hasWork, division.blocks(), 0));
+                  select(problem.batch() > 0 && mostTokens > 0, division.blocks(), 0));
   b.kernel().setStartsEarly(problem.target.isHopper);
   const Team team(b, s.teams, teamSharedBytes(problem, s));
   const Val teamsShare = b.param32(division.teamsShare()) != 0;
@@ -80,22 +114,27 @@ void Decode::emit(const Problem &problem, const Schedule &s, Plan &plan) {
   SplitMerge merger(b, team, worker, problem, s);
   WorkLine line(b, problem, [&](const Request &request) {
     const RequestWork work(request, blocksOf(b, problem, request, s.keys), tokenRows, s.rows);
-    return WorkLine::Work{select(request.qLen <= mostTokens, work.amount(headSets), 0),
+    const Val isOurs =
+        problem.hasPrefill() ? request.qLen <= b.param32(mostTokens) : b.boolean(true);
+    const Val longest = select(work.tilesPerHead > b.param32(division.mostTilesOfHead()),
+                               tooManyTiles, work.tileCost);
+    return WorkLine::Work{select(isOurs, work.amount(headSets), 0),
                           {work.blocks.first, work.blocks.end, request.qStart, request.qLen,
-                           request.kvStart, request.kvLen}};
+                           request.kvStart, request.kvLen},
+                          select(isOurs && request.qLen > 0, longest, 0)};
   });
   const TableRanges tables;
 
   const Val headLane = worker.index % together;
   const int stepBytes = together * s.keys * problem.bytesPerKey();
   const Val isShort = line.total() <= b.i64((int64_t{s.shortMegabytes} << 20) / stepBytes);
-  // Requests that need more rows may take several tiles, which read the same keys.
-  const Val readOnce = s.rowWarps == 1 && !problem.listsKeys() ? isShort : Val();
-  const Val span = division.spanOf(b, line.total(), isShort);
-  Val position = worker.index / together * span;
-  const Val end = min(position + span, line.total());
-  const Val narrowSpan = toI32(min(span, INT32_MAX));
-  line.skipTo(position);
+  // The tiles of a request that needs several read the same keys.
+  const Val readOnce = s.rowWarps == 1 && !problem.listsKeys()
+                           ? isShort && b.param32(division.mostTilesOfHead()) == 1
+                           : Val();
+  const Stretch stretch = stretchOf(b, division, line, worker.index / together, isShort);
+  Val position = stretch.first;
+  const Val end = stretch.end, narrowSpan = toI32(min(stretch.span, INT32_MAX));
   // Split points depend on the whole batch. Without splits, a tile goes to the span it starts in.
   const Val keepsTilesWhole = b.param32(Problem::isBatchInvariant()) != 0;
 

@@ -12,7 +12,7 @@ int sharedBytes(const AttentionProblem &problem, const DecodeSchedule &s) {
 } // namespace
 
 bool Decode::applies(const Problem &problem) {
-  return !problem.hasPrefill() || problem.leavesDecodes();
+  return !problem.hasPrefill() || problem.leavesDecodes() || problem.leavesSmallCalls();
 }
 
 DecodeSchedule Decode::choose(const Problem &problem) {

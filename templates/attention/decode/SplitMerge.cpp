@@ -18,12 +18,13 @@ SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
                        const AttentionProblem &problem, const WarpTiling &schedule)
     : b_(b), team_(team), worker_(worker), problem_(problem), schedule_(schedule),
       kinds_(problem.op.keyReductions()), columns_(columnsOf(problem, schedule)),
-      format_(b, problem) {
+      format_(b, problem),
+      warps_(select(worker.isWholeBlock, team.count(), b.i32(1)) * schedule.warps()) {
   const int rows = schedule.keyWarps * schedule.rows;
   for (int i = 0; i < team.count(); ++i) {
     b.reuseShared(0);
     const auto alloc = [&](int columns) {
-      return team.allocIn(i == 0 ? team.index() : b.i32(i), b.f32Type(), rows, columns);
+      return team.allocIn(i == 0 ? team.index() : 1 - team.index(), b.f32Type(), rows, columns);
     };
     shares_.push_back({alloc(columns_), alloc(1), alloc(1)});
     for (size_t term = 0; term < kinds_.size(); ++term)
@@ -37,7 +38,7 @@ SplitMerge::SplitMerge(KernelBuilder &b, const Team &team, const Worker &worker,
   const Val row = worker.index * (2 * schedule.rows) + team.thread();
   b.prefetch(parts_ + row * format_.bytes() + format_.topOffset(),
              team.thread() < 2 * schedule.rows);
-  b.prefetch(arrivals_ + worker.index * (4 * schedule.warps()), team.thread() == 0);
+  b.prefetch(arrivals_ + worker.index * (4 * warps_), team.thread() == 0);
 }
 
 /// As many as registers allow, because each round waits for L2. An H100 splits each of 8 heads in
@@ -168,14 +169,13 @@ void SplitMerge::finish(const QueryTile &tile, const WarpAttention &attention, c
   const Val rows = min(tokens * tile.pack - tile.firstSlot, schedule_.rows);
   storeShare(attention, share, rows);
   syncWorker();
-  b_.when(!worker_.isWholeBlock || team_.index() == 0,
-          [&] { mergeLevels(tile, rows, splits, index); });
+  mergeLevels(tile, rows, splits, index);
   syncWorker();
 }
 
 void SplitMerge::mergeLevels(const QueryTile &tile, Val rows, Splits splits, Val index) {
   const int groupSize = 2 * rowsPerRound();
-  const Val warp = team_.warp();
+  const Val warp = select(worker_.isWholeBlock, b_.warp(), team_.warp());
 
   // At each level this warp makes the part with `index` among `splits` from the parts in `group`,
   // or at first from shared memory.
@@ -207,14 +207,14 @@ void SplitMerge::mergeLevels(const QueryTile &tile, Val rows, Splits splits, Val
         });
   };
   b_.doWhile({index, splits.count, splits.stride, group.variables()}, [&] {
-    b_.forRange(warp, rows, schedule_.warps(), {}, makeRow);
+    b_.forRange(warp, rows, warps_, {}, makeRow);
     const Val leader = index / groupSize * groupSize;
     group = {splits.worker(leader), min(splits.count - leader, groupSize), splits.stride};
     Val goesOn = splits.count > 1;
     b_.syncWarp();
     b_.when(group.count > 1, goesOn, [&] {
       // No other group, at any level, has this worker as its second.
-      const Val counter = arrivals_ + 4 * (group.worker(1) * schedule_.warps() + warp);
+      const Val counter = arrivals_ + 4 * (group.worker(1) * warps_ + warp);
       goesOn = b_.count(counter, group.count, true) == group.count - 1;
     });
     index = index / groupSize;

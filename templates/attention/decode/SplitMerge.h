@@ -54,9 +54,11 @@ private:
   llvm::SmallVector<attn::KeyReduction> kinds_;
   int columns_;
   PartRows format_;
+  /// Those of the worker.
+  Val warps_;
   /// In global memory: each worker's partial results, and its counts of finished splits.
   Val parts_, arrivals_;
-  /// Shared tiles, with a row for each key warp and row: this team's, then the second team's.
+  /// Shared tiles, with a row for each key warp and row: this team's, then the other's.
   std::vector<Partial> shares_;
 };
 

@@ -132,10 +132,12 @@ Description HopperPrefill::describe(const Problem &problem, const Schedule &s) {
 }
 
 void HopperPrefill::emit(const Problem &problem, const Schedule &s, Plan &plan) {
-  const TableRanges tables = emitMaskLaunches(problem, plan);
   if (!Operands(problem).quantizesQueries)
-    return emitKernel(problem, s, plan, tables, nullptr);
+    return plan.when(!problem.isLeftToDecode(), [&] {
+      emitKernel(problem, s, plan, emitMaskLaunches(problem, plan), nullptr);
+    });
 
+  const TableRanges tables = emitMaskLaunches(problem, plan);
   const QuantizedCopies copies(plan, problem, s, s);
   Schedule whole = s;
   whole.splitBlocks = 0;

@@ -153,14 +153,42 @@ std::string_view AttentionProblem::obstacleToWideTemplate() const {
   return {};
 }
 
+bool AttentionProblem::loadsAllByTma() const {
+  return target.isHopper && copiesKeys() && copiesQuery() && !hasNarrowCache() && pageSize % 8 == 0;
+}
+
 bool AttentionProblem::hasPrefill() const {
   // Decode merges a tile's rows one after the other, which is slow with the many of a large group.
-  const bool hasManyRows = !hasOneTileOfQueries && groupSize() >= 8 && target.isHopper &&
-                           copiesKeys() && copiesQuery() && !hasNarrowCache() &&
-                           pageSize % 8 == 0 && !wantsPlainSchedule;
+  const bool hasManyRows =
+      !hasOneTileOfQueries && groupSize() >= 8 && loadsAllByTma() && !wantsPlainSchedule;
   if (!isWide())
     return (hasLongQueries || hasManyRows) && !listsKeys();
   return obstacleToWideTemplate().empty() && !(hasOneTileOfQueries && groupSize() <= 16);
+}
+
+bool AttentionProblem::leavesSmallCalls() const {
+  // A second kernel would slow the compile of every dense prefill.
+  return hasPrefill() && (q.isRagged() || !hasLongQueries) && !isWide() && loadsAllByTma() &&
+         !surveysMask() && !op.getEightBit() && !wantsPlainSchedule;
+}
+
+Formula AttentionProblem::isLeftToDecode() const {
+  if (!leavesSmallCalls())
+    return 0;
+  // With fewer keys prefill does not split them. An SM reads those bytes in about 9 us.
+  constexpr int leastKeys = 1024, spareBytes = 640 << 10, most = 1 << 20;
+  const Formula heads = min(batch(), most) * k.heads;
+  const Formula tiles = ceilDiv(min(longestQuery(), most), tokensInOneTile());
+  const Formula readAgain = min(heads * (tiles - 1), most) * min(mostKeys(), most) * bytesPerKey();
+  return !isBatchInvariant() && leastKeys <= mostKeys() && heads * tiles <= 2 * Formula::sms() &&
+         readAgain <= Formula::sms() * spareBytes;
+}
+
+Formula AttentionProblem::longestQuery() const {
+  if (!q.isRagged())
+    return q.rowCount();
+  return select(TensorArgument("max_q_len").given(), max(Formula::scalar("max_q_len"), 1),
+                q.rowCount());
 }
 
 Formula AttentionProblem::mostKeys() const {

@@ -112,6 +112,8 @@ struct AttentionProblem {
   /// The keys that a row of the page table can hold.
   Formula pagedCapacity() const { return k.rowCount() * TensorArgument("page_table").shape(1); }
 
+  /// No request has more queries, unless the caller's hint is wrong. That may only cost time.
+  Formula longestQuery() const;
   /// No request has more keys.
   Formula mostKeys() const;
   /// No fewer than the call has pairs of a query head's token and a key, up to 2^56.
@@ -132,6 +134,10 @@ struct AttentionProblem {
   bool surveysMask() const { return common.surveyMegabytes != 0 && canSurveyMask(); }
   /// Whether decode has a launch beside it, for the requests whose queries fit one of its tiles.
   bool leavesDecodes() const { return q.isRagged() && !(isWide() && groupSize() > 16); }
+  /// Whether decode has a launch beside it for whole calls, and for which: those so small that
+  /// reading their keys again for each 16 rows is quicker than the launches that split keys.
+  bool leavesSmallCalls() const;
+  Formula isLeftToDecode() const;
   int tokensInOneTile() const { return listsKeys() ? 1 : std::max(1, 16 / groupSize()); }
   /// Whether a row's bits must not depend on the other rows of its call. One template then does all
   /// requests, and splits their keys only at fixed points.
@@ -155,6 +161,11 @@ struct AttentionProblem {
 
   GlobalRows rows(KernelBuilder &b, const HeadsTensor &tensor, Val outer, Val row, Val head,
                   Val valid) const;
+
+private:
+  /// Whether Hopper's prefill gets Q, K and V by TMA alone. Its speed beside decode's is known
+  /// then.
+  bool loadsAllByTma() const;
 };
 
 } // namespace treadle::templates

@@ -73,13 +73,24 @@ WorkLine::WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure me
   const Work first = measureAt(b.lane() * run_);
   details_ = first.details;
   Val amount = first.amount;
-  b.forRange(1, run_, 1, amount,
-             [&](Val next) { amount = amount + measureAt(b.lane() * run_ + next).amount; });
+  peak_ = first.peak;
+  const bool hasPeaks = !peak_.isAbsent();
+  b.forRange(1, run_, 1, {amount, hasPeaks ? peak_ : Variables()}, [&](Val next) {
+    const Work work = measureAt(b.lane() * run_ + next);
+    amount = amount + work.amount;
+    if (hasPeaks)
+      peak_ = max(peak_, work.peak);
+  });
+  ofRun_ = amount;
   runEnd_ = total_ = b.shuffle(amount, 0);
-  b.when(b.param32(problem.batch()) > 1, {runEnd_, total_}, [&] {
+  b.when(b.param32(problem.batch()) > 1, {runEnd_, total_, hasPeaks ? peak_ : Variables()}, [&] {
     runEnd_ = b.runningSum(amount);
     total_ = b.shuffle(runEnd_, warpSize - 1);
+    if (hasPeaks) // A lane past the batch repeats its last request.
+      peak_ = b.overLanes(peak_, tile::max);
   });
+  if (hasPeaks) // So that ptxas knows it to be uniform.
+    peak_ = b.shuffle(peak_, 0);
   // With longer runs no request is at hand yet.
   firstRequest_ = select(run_ > 1, -warpSize, b.i32(0));
   end_ = select(run_ > 1, 0, runEnd_);
@@ -91,6 +102,21 @@ void WorkLine::skipTo(Val position) {
     firstRequest_ = passed * run_ - warpSize;
     end_ = select(passed == 0, 0, b_.shuffle(runEnd_, (passed - 1) % warpSize));
   });
+}
+
+WorkLine::Work WorkLine::narrowTo(Val index) {
+  Val amount = select(index < warpSize, ofRun_, 0);
+  b_.when(run_ > 1, {details_, amount}, [&] {
+    const Work work = measureAt(index);
+    details_ = work.details;
+    amount = work.amount;
+  });
+  const Val lane = index % warpSize;
+  for (Val &value : details_)
+    value = b_.shuffle(value, lane);
+  end_ = b_.shuffle(amount, lane);
+  firstRequest_ = index;
+  return {end_, details_};
 }
 
 WorkLine::Work WorkLine::measureAt(Val index) {

@@ -45,6 +45,8 @@ public:
   struct Work {
     Val amount;
     std::vector<Val> details;
+    /// If given, `greatestPeak` is the greatest of these. None is negative.
+    Val peak;
   };
   /// Its argument differs between lanes.
   using Measure = std::function<Work(const Request &)>;
@@ -52,6 +54,10 @@ public:
   WorkLine(KernelBuilder &b, const AttentionProblem &problem, Measure measure);
 
   Val total() const { return total_; }
+  Val greatestPeak() const { return peak_; }
+  /// In place of `skipTo`: makes the line one request's work, from position 0, and gives that. Past
+  /// the batch there is none.
+  Work narrowTo(Val index);
 
   struct Place {
     Val request;
@@ -71,14 +77,15 @@ private:
   KernelBuilder &b_;
   const AttentionProblem &problem_;
   Measure measure_;
-  /// For the total, each lane adds up a run of this many requests. And where its run's work ends.
+  /// For the total, each lane adds up a run of this many requests. Then its run's work, and where
+  /// that ends.
   Val run_;
-  Val runEnd_;
+  Val ofRun_, runEnd_;
   /// The 32 requests at hand, one in each lane: its details, and where its work ends.
   Val firstRequest_;
   std::vector<Val> details_;
   Val end_;
-  Val total_;
+  Val total_, peak_;
 };
 
 } // namespace treadle::templates

@@ -46,6 +46,26 @@ TEST_P(DecodeDivisionTest, EqualRequestsTakeWholeTiles) {
             fmt::format("decode.teams={}", teams));
 }
 
+TEST_P(DecodeDivisionTest, TilesHaveWorkersOfTheirOwnUnlessOneIsFarLonger) {
+  for (const int heads : {2, 24}) {
+    const AttentionText text{.kvStorage = "paged", .qHeads = heads, .kvHeads = 2};
+    for (const int64_t longest : {600, 3000})
+      for (const int sms : {4, 13, 30})
+        check(text, {130, 0, longest}, sms, "decode.heads_together=1 decode.least_span=2");
+  }
+}
+
+TEST_P(DecodeDivisionTest, AWrongHintOfTheLongestQueryLosesNoTile) {
+  const AttentionText text{
+      .body = "keep k.pos <= q.pos", .qStorage = "ragged", .kvStorage = "paged", .qHeads = 8};
+  for (const char *hint : {"-1", "1", "3", "7", "17"}) {
+    const Problem problem{
+        .qLengths = {7, 0, 1}, .kvLengths = {1100, 50, 70}, .values = {{"max_q_len", hint}}};
+    EXPECT_TRUE(Trial(Source{.text = text.str()}, problem, platform(30)).matchesReference())
+        << hint;
+  }
+}
+
 TEST_P(DecodeDivisionTest, WorkersStartAnywhereInALargeBatch) {
   // Each lane adds up two requests, or three, and the last lanes have none.
   for (const int64_t batch : {33, 70}) {

@@ -11,10 +11,7 @@ constexpr int floatBytes = 4;
 Formula shapesMayPay(const AttentionProblem &problem, const CopyCosts &costs,
                      const Formula &tiles) {
   constexpr int longest = 1 << 20;
-  const Formula hint = Formula::scalar("max_q_len");
-  Formula queries = min(problem.q.rowCount(), longest);
-  if (problem.q.isRagged())
-    queries = select(TensorArgument("max_q_len").given(), min(queries, hint), queries);
+  const Formula queries = min(min(problem.q.rowCount(), longest), problem.longestQuery());
   const Formula keys = min(problem.mostKeys(), longest), rows = queries * problem.groupSize();
   const bool isHalved = !problem.op.getKeep().empty() && !problem.q.isRagged();
   Formula seen = isHalved ? keys - min(queries, keys) / 2 : keys;
