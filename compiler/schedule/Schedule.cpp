@@ -48,20 +48,29 @@ Schedule::Schedule(Operation *kernel, const CompileRequest &request)
     job_.common = builtIn_ = templates::chooseCommonSchedule(job_);
     change(request.schedule);
   }
-  const auto follows = [&](bool isPlain) {
-    job_.wantsPlainSchedule = isPlain;
-    launches_.clear();
-    idleWords_.clear();
-    for (const templates::Template *source : templates::allTemplates())
-      if (source->isFor(kernel) && source->applies(job_))
-        launches_.push_back({source, source->choose(job_)});
-    change(request.schedule);
-    return brokenRule().empty();
-  };
-  const auto usesEveryKey = [&](bool isPlain) { return follows(isPlain) && idleWords_.empty(); };
-  if (!usesEveryKey(false) && !usesEveryKey(true) && !follows(false) && !follows(true))
+  const Fit fit = choose(request.schedule, false);
+  if (fit == Fit::Whole || (fit != Fit::Broken && request.schedule.empty()))
+    return;
+  if (choose(request.schedule, true) <= fit && fit != Fit::Broken)
+    choose(request.schedule, false);
+  if (const std::string rule = brokenRule(); !rule.empty())
     fail(request.schedule.empty() ? ErrorKind::Internal : ErrorKind::Unsupported,
-         "cannot follow the schedule '{}': {}", text(), brokenRule());
+         "cannot follow the schedule '{}': {}", text(), rule);
+}
+
+Schedule::Fit Schedule::choose(std::string_view changes, bool isPlain) {
+  job_.wantsPlainSchedule = isPlain;
+  launches_.clear();
+  idleWords_.clear();
+  for (const templates::Template *source : templates::allTemplates())
+    if (source->isFor(job_.kernel) && source->applies(job_))
+      launches_.push_back({source, source->choose(job_)});
+  change(changes);
+  if (!brokenRule().empty())
+    return Fit::Broken;
+  if (!idleWords_.empty())
+    return Fit::IdleKeys;
+  return launches_.front().isChanged ? Fit::Whole : Fit::MissesFirstLaunch;
 }
 
 void Schedule::change(std::string_view changes) {
@@ -104,7 +113,7 @@ void Schedule::change(std::string_view changes) {
       for (auto [name, setting] : llvm::zip_equal(launch.source->keys(), launch.values))
         if (name == key) {
           setting = value;
-          isUsed = true;
+          isUsed = launch.isChanged = true;
         }
     if (!isUsed)
       idleWords_.push_back(word.str());

@@ -25,7 +25,13 @@ private:
   struct Launch {
     const templates::Template *source;
     templates::KeyValues values;
+    bool isChanged = false;
   };
+  /// How well changes suit a choice of templates, from worst to best. They go to the plain choice,
+  /// for which they may have been written, if they suit that better.
+  enum class Fit : uint8_t { Broken, IdleKeys, MissesFirstLaunch, Whole };
+
+  Fit choose(std::string_view changes, bool isPlain);
 
   /// A key that no template has is an error. Keys of a template that has no launch here are only
   /// noted, so that one string serves all of a kernel's shape classes.
