@@ -59,9 +59,8 @@ TileLine::Place TileLine::placeOf(Val number) {
 
   Val firstColumn = number / (sectionColumns * height) * sectionColumns;
   Val width = min(sectionColumns, columns - firstColumn);
-  // A tile of keys meets a whole group of heads, so a section has few tiles. The last needs enough
-  // to keep the other SMs busy during its longest.
-  if (shape_.side == Side::Keys && shape_.cacheMegabytes != 0) {
+  // The last section needs enough tiles to keep the other SMs busy during its longest.
+  if (shape_.cacheMegabytes != 0) {
     const Val last = max(columns - ceilDiv(b_.param32(2 * Formula::sms()), height), 0) /
                      sectionColumns * sectionColumns;
     width = select(firstColumn < last, width, columns - last);
