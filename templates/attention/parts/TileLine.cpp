@@ -61,8 +61,11 @@ TileLine::Place TileLine::placeOf(Val number) {
   Val width = min(sectionColumns, columns - firstColumn);
   // The last section needs enough tiles to keep the other SMs busy during its longest.
   if (shape_.cacheMegabytes != 0) {
-    const Val last = max(columns - ceilDiv(b_.param32(2 * Formula::sms()), height), 0) /
-                     sectionColumns * sectionColumns;
+    Val wanted = ceilDiv(b_.param32(2 * Formula::sms()), height);
+    // A column's few tiles of queries must stay close, or each would fetch its keys from DRAM.
+    if (shape_.side == Side::Queries)
+      wanted = min(wanted, 2 * sectionColumns);
+    const Val last = max(columns - wanted, 0) / sectionColumns * sectionColumns;
     width = select(firstColumn < last, width, columns - last);
     firstColumn = min(firstColumn, last);
   }
