@@ -34,7 +34,7 @@ class _Rank(Group):
         self.copying = Stopwatch()
         self._shards = [shard_of(x, rank, _RANKS, 1) for x in whole]
         _, length, heads, dim = whole[0].shape
-        launches = {"backend": None, "target": target}
+        launches: Options = {"backend": None, "target": target}
         launches |= {"deterministic": False, "free_sms": 0}
         variant = KeywordVariant(
             (1, heads, length, length), None, launches, dim**-0.5, True, None, None
