@@ -180,7 +180,10 @@ Formula AttentionProblem::isLeftToDecode() const {
   const Formula heads = min(batch(), most) * k.heads;
   const Formula tiles = ceilDiv(min(longestQuery(), most), tokensInOneTile());
   const Formula readAgain = min(heads * (tiles - 1), most) * min(mostKeys(), most) * bytesPerKey();
-  return !isBatchInvariant() && leastKeys <= mostKeys() && heads * tiles <= 2 * Formula::sms() &&
+  // Q's size keeps a long prompt away, whatever the hint says.
+  const Formula allTiles =
+      max(heads * tiles, min(q.rowCount(), most) / tokensInOneTile() * k.heads);
+  return !isBatchInvariant() && leastKeys <= mostKeys() && allTiles <= 2 * Formula::sms() &&
          readAgain <= Formula::sms() * spareBytes;
 }
 

@@ -41,8 +41,10 @@ TEST_F(SplitKeysTest, SmallCallsAreLeftToDecode) {
   const auto isLeft = [](const char *storage, int64_t queries, int64_t keys) {
     const AttentionText text{.body = causal, .qStorage = storage, .outType = "f32", .qHeads = 8};
     const auto bits = [&](const char *schedule) {
-      const Trial trial =
-          trialOf(text, {.batch = 1, .qLength = queries, .kvLength = keys}, 12, schedule);
+      Problem problem{.batch = 1, .qLength = queries, .kvLength = keys};
+      if (text.qStorage == "ragged") // Too low for the longer one.
+        problem.values["max_q_len"] = "19";
+      const Trial trial = trialOf(text, problem, 12, schedule);
       const Inputs after = trial.run();
       EXPECT_TRUE(trial.matchesReference(after));
       return bitsOf(after.tensor("out"));
@@ -52,7 +54,7 @@ TEST_F(SplitKeysTest, SmallCallsAreLeftToDecode) {
   EXPECT_TRUE(isLeft("dense", 5, 1100));
   EXPECT_TRUE(isLeft("ragged", 19, 1100));
   EXPECT_FALSE(isLeft("dense", 5, 1000));
-  EXPECT_FALSE(isLeft("ragged", onGpu() ? 600 : 49, 1100));
+  EXPECT_FALSE(isLeft("ragged", onGpu() ? 600 : 51, 1100));
 }
 
 TEST_F(SplitKeysTest, WithEveryKindOfClause) {
