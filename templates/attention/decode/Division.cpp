@@ -43,15 +43,14 @@ Division::Division(const AttentionProblem &problem, const DecodeSchedule &schedu
           max(usualTilesOfHead(problem, schedule) * (problem.k.heads / schedule.headsTogether), 1)),
       mostTilesOfHead_(tilesOfLongest(problem, schedule, mostTokens)),
       tilesOfRequest_(mostTilesOfHead_ * (problem.k.heads / schedule.headsTogether)),
-      teamsShare_(schedule.teams == 1
-                      ? 0
-                      : !AttentionProblem::isBatchInvariant() &&
-                            (problem.listsKeys() ? tiles_ : problem.batch() * tilesOfRequest_) <=
-                                blocks_ / schedule.headsTogether),
+      seatedTiles_(problem.batch() * tilesOfRequest_),
+      teamsShare_(schedule.teams == 1 ? 0
+                                      : !AttentionProblem::isBatchInvariant() &&
+                                            (problem.listsKeys() ? tiles_ : seatedTiles_) <=
+                                                blocks_ / schedule.headsTogether),
       spans_(blocks_ * select(teamsShare_, 1, schedule.teams) / schedule.headsTogether),
-      seatsOfTile_(
-          select(!AttentionProblem::isBatchInvariant() && problem.batch() * tilesOfRequest_ > 1,
-                 spans_ / max(problem.batch() * tilesOfRequest_, 1), 0)) {}
+      seatsOfTile_(select(!AttentionProblem::isBatchInvariant() && seatedTiles_ > 1,
+                          spans_ / max(seatedTiles_, 1), 0)) {}
 
 /// Equally long requests need no splits if a span is a whole number of tiles, which is worth
 /// leaving some workers idle for.
@@ -74,8 +73,7 @@ Division::Seat Division::seatOf(KernelBuilder &b, Val worker) const {
 }
 
 Val Division::spanOfSeat(KernelBuilder &b, Val longest) const {
-  const Val raised = toI64(longest) + (b.param32(seatsOfTile_) - 1);
-  return max(raised * b.param64(inverseOf(max(seatsOfTile_, 1))) >> 31, schedule_.leastSpan);
+  return max(quotientOrMore(b, toI64(longest), max(seatsOfTile_, 1)), schedule_.leastSpan);
 }
 
 Val Division::prefersSeats(KernelBuilder &b, Val ofSeat, Val ofLine) const {

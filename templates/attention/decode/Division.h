@@ -39,6 +39,8 @@ private:
   /// The line's tiles, if each request has one for each head or each token has its own.
   Formula tiles_;
   Formula mostTilesOfHead_, tilesOfRequest_;
+  /// As if every request were the longest.
+  Formula seatedTiles_;
   Formula teamsShare_;
   Formula spans_;
   /// 0 if there are too few workers, or one tile, for which the two ways are the same.
