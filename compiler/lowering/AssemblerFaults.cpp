@@ -130,7 +130,7 @@ public:
     if (instruction.signedBits() != 32 && instruction.signedBits() != 16)
       return "";
     if (opcode == "min" || opcode == "max")
-      return unsignedMinMax(instruction);
+      return operands[0] == StringRef(maxOfProducts) ? "" : unsignedMinMax(instruction);
     return opcode == "setp" && decidesMinMax(instruction) ? unsignedComparison(instruction) : "";
   }
 

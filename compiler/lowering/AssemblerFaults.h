@@ -13,6 +13,10 @@
 
 namespace treadle {
 
+/// A signed `max` into this register stays. Its operands come straight from the tensor cores, so
+/// none is a negation.
+inline constexpr std::string_view maxOfProducts = "%max_of_products";
+
 /// The same program, with min, max and abs computed unsigned. It takes finished PTX, so that it
 /// also sees what LLVM folded and what NVRTC wrote. Every target needs it, since a newer GPU may
 /// assemble an older one's PTX.

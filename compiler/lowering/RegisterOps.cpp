@@ -1,3 +1,4 @@
+#include "compiler/lowering/AssemblerFaults.h"
 #include "compiler/lowering/Conversions.h"
 #include "compiler/lowering/Lowering.h"
 #include "compiler/lowering/Offsets.h"
@@ -65,6 +66,11 @@ void lower(Lowering &l, MapOp op) {
 
 void lower(Lowering &l, ReduceOp op) {
   const auto combine = [&](Val a, Val b) {
+    // ptxas fuses two of these into one instruction.
+    if (a.type().isInteger())
+      return l.purePtx(
+          fmt::format("{{ .reg .s32 {0}; max.s32 {0}, $1, $2; mov.b32 $0, {0}; }}", maxOfProducts),
+          a.type(), {a, b});
     return op.getKind() == Reduction::Max ? max(a, b) : a + b;
   };
   ThreadTile input = l.tile(op.getInput());

@@ -128,6 +128,8 @@ Val lowerScalarOp(Emitter &e, Operation &op, ArrayRef<Val> operands) {
     return callExtern(e, call, operands);
   if (isa<arith::RemFOp>(op))
     return exactRemainder(e, operands[0], operands[1]);
+  if (op.hasAttr(tile::inBranchAttribute))
+    return e.purePtx("cvt.rz.f32.s32 $0, $1;", e.f32Type(), operands);
   if (op.hasAttr(attn::exactAttribute))
     if (const std::optional<Val> exact = roundOnce(e, op, operands))
       return *exact;

@@ -45,7 +45,8 @@ def Tile_ReduceOp : Tile_CheckedOp<"reduce"> {
   let summary = "Combines the columns of each row of an f32 tile";
   let description = [{
     A result with one column for each lane combines only what a thread holds, and needs no
-    shuffles. A result with one column combines the whole row. `max` ignores NaN.
+    shuffles. A result with one column combines the whole row. `max` ignores NaN. It also takes
+    the i32 result of `tile.mma_wait`, in half as many instructions.
   }];
   let arguments = (ins Tile_ReductionAttr:$kind, Tile_Regs:$input);
   let results = (outs Tile_Regs:$result);

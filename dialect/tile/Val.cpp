@@ -157,6 +157,16 @@ Val toI32(Val a) { return cast(a, a.builder().i32Type()); }
 Val toI64(Val a) { return cast(a, a.builder().i64Type()); }
 Val toF32(Val a) { return cast(a, a.builder().f32Type()); }
 
+Val toF32InBranch(Val a) {
+  if (!a.element().isInteger())
+    return a;
+  return a.builder().map([&] {
+    const Val result = toF32(a);
+    result.value().getDefiningOp()->setAttr(inBranchAttribute, a.builder().ir().getUnitAttr());
+    return result;
+  });
+}
+
 Val bitcast(Val a, Type type) { return a.element() == type ? a : apply<arith::BitcastOp>(a, type); }
 
 } // namespace treadle::tile

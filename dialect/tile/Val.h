@@ -90,6 +90,10 @@ Val cast(Val a, mlir::Type type);
 Val toI32(Val a);
 Val toI64(Val a);
 Val toF32(Val a);
+/// For integers below 2^24. LLVM does not merge it with the `toF32` of another branch, which would
+/// move both above the branch.
+Val toF32InBranch(Val a);
+inline constexpr llvm::StringLiteral inBranchAttribute = "tile.in_branch";
 Val bitcast(Val a, mlir::Type type);
 
 } // namespace treadle::tile

@@ -178,8 +178,9 @@ LogicalResult MapOp::verify() {
 
 LogicalResult ReduceOp::verify() {
   const RegsType input = getInput().getType();
+  const bool isMaxOfProduct = getKind() == Reduction::Max && getInput().getDefiningOp<MmaWaitOp>();
   return require(*this,
-                 input.getElement().isF32() && input.getColumns() > 1 &&
+                 (input.getElement().isF32() || isMaxOfProduct) && input.getColumns() > 1 &&
                      (getType() == input.withColumns(1, 1) ||
                       getType() == input.withColumns(input.getLanes(), 1)),
                  "takes rows of f32 to one column, or to one for each lane");

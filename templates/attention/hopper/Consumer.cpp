@@ -36,7 +36,16 @@ private:
   void step(const QueryRows &rows, const Scoring &ofTile) {
     const auto [pendingS, pendingO] = startProducts(true);
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
-    const Val S = finishQK(pendingS, scoring, false);
+    const Val dots = finishQK(pendingS, scoring, false);
+    const auto finishAny = [&] { finishStep(rows, scoring, takeDots(dots, scoring), pendingO); };
+    if (values_.isSliced() && hasPlainPairs(problem_))
+      finishUsualStep(scoring, dots, finishAny);
+    else
+      finishAny();
+    endStep();
+  }
+
+  void finishStep(const QueryRows &rows, const Scoring &scoring, Val S, Val pendingO) {
     if (schedule_.speculative) {
       values_.O = values_.finish(pendingO);
       values_.P = weights_.plain().weighSpeculatively(S, firstKey(), block_.masked(), scoring,
@@ -47,7 +56,29 @@ private:
       keep(weights, scoring);
     }
     values_.O = weights_.rescale(values_.O);
-    endStep();
+  }
+
+  /// Most blocks have no mask and no steps to apply, and raise no maximum. Their 8-bit weights get
+  /// code of their own, which jumps over nothing, and converts integers beside the exponentials.
+  /// The first test also keeps ptxas from moving the end of the turn below the maximum.
+  void finishUsualStep(const Scoring &scoring, Val dots, llvm::function_ref<void()> otherwise) {
+    Softmax &softmax = weights_.plain();
+    Val isUsual = scoring.isPlain(block_.masked());
+    if (quantized_)
+      isUsual = isUsual && !quantized_->appliesSteps();
+    Val blockMax = b_.splat(0.0, warpRows, 1, fragment);
+    b_.when(isUsual, {isUsual, blockMax}, [&] {
+      const BlockMax top = softmax.maxOf(dots, keptStep());
+      blockMax = top.ofRow;
+      isUsual = !top.raises;
+    });
+    b_.when(
+        isUsual, {values_.variables(), weights_.variables()},
+        [&] {
+          releaseKeys();
+          keep(softmax.weighBelow(blockMax, toF32InBranch(dots), keptStep(), scoring), scoring);
+        },
+        otherwise);
   }
 
   /// A tile's first step, beside the last product and the epilogue of the `finished` tile, if any.
@@ -59,7 +90,7 @@ private:
     const Scoring scoring = ofTile.withBits(block_, schedule_.keys);
     const Weights earlier =
         std::exchange(weights_, Weights(b_, problem_, warpRows, schedule_.slack));
-    ScaledWeights weights{finishQK(pendingS, scoring, true)};
+    ScaledWeights weights{takeDots(finishQK(pendingS, scoring, true), scoring)};
     if (weighsBytes())
       weights.gain = b_.splat(0.0, warpRows, 1, fragment);
     // Beside a `weights` region, the branch would spill registers.
@@ -172,11 +203,15 @@ private:
       (*entries)[cursor_].wait();
     if (p_.operands.quantizesKeysAndValues)
       quantized_.emplace(p_, cursor_, scoring, !isFirst);
-    Val S = b_.mmaWait(pending);
+    const Val dots = b_.mmaWait(pending);
     if (values_.isSliced())
       turns_.pass();
-    if (p_.operands.k.isInteger())
-      S = toF32(S);
+    return dots;
+  }
+
+  /// Gives them in f32, with their steps. K's slot is then free.
+  Val takeDots(Val dots, const Scoring &scoring) {
+    Val S = toF32(dots);
     if (quantized_)
       S = quantized_->applyKeySteps(S);
     releaseKeys();
@@ -185,8 +220,7 @@ private:
 
   ScaledWeights weigh(Val S, const Scoring &scoring, bool isFirst) {
     if (weighsBytes())
-      return weights_.weighScaled(S, quantized_ ? quantized_->keptStep() : std::nullopt, firstKey(),
-                                  block_.masked(), scoring, isFirst);
+      return weights_.weighScaled(S, keptStep(), firstKey(), block_.masked(), scoring, isFirst);
     return {weights_.weigh(S, firstKey(), block_.masked(), scoring, isFirst)};
   }
 
@@ -231,6 +265,7 @@ private:
   Scoring scoringOf(const QueryTile &tile, const QueryRows &rows) {
     return withSteps(p_.scoringOf(rows, warp_, cursor_), tile, rows);
   }
+  std::optional<Val> keptStep() const { return quantized_ ? quantized_->keptStep() : std::nullopt; }
   Val slotOfEntries() const { return p_.entries.value()[cursor_].index(); }
   bool weighsBytes() const { return p_.operands.weighsBytes(); }
   Val firstKey() const { return block_.index() * schedule_.keys; }

@@ -114,7 +114,6 @@ HopperSchedule chooseForBytes(const AttentionProblem &problem) {
   if (hasPlainPairs(problem) && (dim <= 64 || dim == 128) && problem.q.dim <= 192) {
     // Three have room only if the product with V is narrow, or can take over the registers of S.
     s.rows = 192;
-    s.overlapTiles = dim <= 64 || Operands(problem).quantizesQueries;
   } else if (hasPlainPairs(problem) && dim < 128) {
     s.slice = 0;
   }

@@ -12,6 +12,8 @@ public:
   QuantizedBlock(const Pipeline &pipeline, const Cursor &cursor, const Scoring &scoring,
                  bool mayKeepStep);
 
+  /// Whether `applyKeySteps` changes anything.
+  Val appliesSteps() const { return appliesSteps_; }
   /// It reads the slot for the last time.
   Val applyKeySteps(Val dots);
   /// What those dot products must still be multiplied by.

@@ -7,8 +7,13 @@
 #include <numbers>
 
 namespace treadle::templates {
+namespace {
 
 using tile::Reduction;
+
+Val times(Val x, const std::optional<Val> &step) { return step ? x * *step : x; }
+
+} // namespace
 
 Val logitOf(KernelBuilder &b, Val score, Val scale) {
   return b.elementwise({score, scale}, [&](mlir::ValueRange factors) -> mlir::Value {
@@ -82,22 +87,32 @@ Val Softmax::weigh(Val S, const Scoring &scoring, bool isFirst) {
 ScaledWeights Softmax::weighScaled(Val S, std::optional<Val> step, const Scoring &scoring,
                                    bool isFirst) {
   KernelBuilder &b = *b_;
-  const auto timesStep = [&](Val x) { return step ? x * *step : x; };
-  const Val unit = scoring.unit(), threadMax = timesStep(b.reduceInThread(Reduction::Max, S));
-  Val blockMax = b.reduce(Reduction::Max, threadMax);
-  raised_ = isFirst ? b.boolean(true) : b.any(threadMax > limit_);
+  BlockMax top = maxOf(S, step);
+  raised_ = isFirst ? b.boolean(true) : top.raises;
   factor_ = b.broadcast(1.0, m_.regs());
-  b.when(raised_, {variables(), factor_, S, blockMax, step ? *step : Variables()}, [&] {
-    S = timesStep(S);
+  b.when(raised_, {variables(), factor_, S, top.ofRow, step ? *step : Variables()}, [&] {
+    S = times(S, step);
     if (step)
       *step = b.f32(1);
-    raiseMax(S, threadMax, limit_, unit);
-    blockMax = blockMax - select(limit_ == hidden && m_ > hidden, m_, 0);
+    raiseMax(S, top.ofThread, limit_, scoring.unit());
+    top.ofRow = top.ofRow - select(limit_ == hidden && m_ > hidden, m_, 0);
   });
+  return weighBelow(top.ofRow, S, step, scoring);
+}
+
+BlockMax Softmax::maxOf(Val S, const std::optional<Val> &step) const {
+  const Val ofThread = times(toF32(b_->reduceInThread(Reduction::Max, S)), step);
+  return {ofThread, b_->reduce(Reduction::Max, ofThread), b_->any(ofThread > limit_)};
+}
+
+ScaledWeights Softmax::weighBelow(Val blockMax, Val S, const std::optional<Val> &step,
+                                  const Scoring &scoring) {
+  KernelBuilder &b = *b_;
+  const Val unit = scoring.unit();
   // The bound serves rows that see nothing here, and keeps the gain a normal number.
   constexpr double mostLift = 120;
   const Val offset = min(std::log2(attn::largestE4M3) - blockMax * unit, offset_ + mostLift);
-  const Val unitOfS = timesStep(unit);
+  const Val unitOfS = times(unit, step);
   const Val P = b.map([&] { return exp2(distributedFma(S, unitOfS, offset)); });
   const Val gain = exp2(offset_ - offset);
   l_ = fma(b.reduceInThread(Reduction::Sum, P), gain, l_);

@@ -31,6 +31,13 @@ struct ScaledWeights {
   Val gain;
 };
 
+/// The greatest score of each row in a block.
+struct BlockMax {
+  Val ofThread, ofRow;
+  /// Whether any is too great for its row's running maximum.
+  Val raises;
+};
+
 /// Online softmax over the rows of a fragment. For each block of scores S:
 ///
 ///   m' = max(m, rowmax S)     P = exp(S - m')     l' = l exp(m - m') + rowsum P
@@ -46,6 +53,11 @@ public:
   /// The same, scaled by the heaviest of each row in this block, however far that is below m. With
   /// a `step`, which is positive, the scores are S times that.
   ScaledWeights weighScaled(Val S, std::optional<Val> step, const Scoring &scoring, bool isFirst);
+  /// The first half of that, for scores that may still be integers.
+  BlockMax maxOf(Val S, const std::optional<Val> &step) const;
+  /// The second half, once m serves. It needs no `rescale`.
+  ScaledWeights weighBelow(Val blockMax, Val S, const std::optional<Val> &step,
+                           const Scoring &scoring);
   /// Those of `weigh` after dropout, in the type and registers of the spent `P`. They are computed
   /// before m is known to serve, and again if their sum shows that it does not. So most blocks need
   /// no maximum, and the score's arithmetic fills the time that the exponentials take. Rows that

@@ -124,6 +124,14 @@ tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBy
 // -----
 
 tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
+  %x = builtin.unrealized_conversion_cast to !tile.regs<i32[16, 16] threads 32 lanes 4 run 2>
+  // expected-error @below {{takes rows of f32 to one column, or to one for each lane}}
+  %0 = tile.reduce max %x : (!tile.regs<i32[16, 16] threads 32 lanes 4 run 2>) -> !tile.regs<i32[16, 1] threads 32 lanes 4 run 1>
+}
+
+// -----
+
+tile.kernel "k" attributes {threads = 128 : i32, blocksPerSm = 1 : i32, sharedBytes = 4096 : i32, blocks = "1"} {
   %x = builtin.unrealized_conversion_cast to !tile.regs<f32[16, 16] threads 32 lanes 4 run 2>
   // expected-error @below {{needs one warp's tile of i1}}
   %0 = tile.any %x : (!tile.regs<f32[16, 16] threads 32 lanes 4 run 2>) -> i1

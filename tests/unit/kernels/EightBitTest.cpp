@@ -120,6 +120,34 @@ TEST_F(EightBitTest, ALateMaximumDoesNotSaturate) {
   }
 }
 
+/// Blocks that raise the maximum or have uneven keys lie between usual ones, whose logits have both
+/// signs or are all negative. A surveyed mask sends them all through the general code.
+TEST_F(EightBitTest, UsualBlocksGetTheBitsOfTheGeneralCode) {
+  constexpr double levels[] = {-20, -19, 0, -2, 0, -20, 0, -19, -20};
+  for (const auto &[q, k] :
+       {std::pair{"e4m3", "e4m3"}, {"bf16", "e4m3"}, {"bf16", "bf16"}, {"i8", "i8"}})
+    for (const int dim : {128, 256}) {
+      SCOPED_TRACE(fmt::format("{} on {}, dim {}", q, k, dim));
+      const auto bitsWith = [&](const std::string &mask) {
+        AttentionText text = eightBit(q, mask);
+        text.kType = k;
+        text.vType = text.kType == "i8" ? "e4m3" : k;
+        text.dim = dim;
+        // Whole warps, since a row's roundings depend on whether its neighbours raise theirs.
+        Trial trial = trialOf(text, {.batch = 1, .qLength = 32, .kvLength = 1152},
+                              std::string(always) + " split_blocks=0");
+        fillAround(trial, "q", [](const Index &at) { return at[3] == 0 ? 16 : 0; });
+        fillAround(trial, "k", [&](const Index &at) {
+          return at[3] == 0 ? levels[at[1] / 128] : at[1] == 600 && at[3] == 1 ? 60 : 0;
+        });
+        const Inputs after = trial.run();
+        EXPECT_TRUE(trial.matchesReference(after));
+        return bitsOf(after.tensor("out"));
+      };
+      EXPECT_TRUE(bitsWith("") == bitsWith("keep (k.pos ^ q.pos) != -1"));
+    }
+}
+
 TEST_F(EightBitTest, ACommonPartOfTheKeysCostsNothing) {
   const auto errorWith = [](double common, double outlier) {
     Trial trial = trialOf(eightBit("f16"), oneRequest(320));
