@@ -36,6 +36,17 @@ TEST_F(SplitKeysTest, FewTilesAreSplitAndFullWavesAreNot) {
   }
 }
 
+TEST_F(SplitKeysTest, ALongLastWaveIsSplitIfThereIsNoMask) {
+  const int heads = onGpu() ? 27 : 1;
+  const AttentionText text{.outType = "f32", .qHeads = heads, .kvHeads = heads, .dim = 128};
+  const Problem fiveTilesOfEachHead{.batch = 1, .qLength = 520, .kvLength = 520};
+  const Trial trial = trialOf(text, fiveTilesOfEachHead, 4);
+  const Inputs split = trial.run();
+  const Inputs whole = trialOf(text, fiveTilesOfEachHead, 4, "keys=32 split_blocks=0").run();
+  EXPECT_TRUE(trial.matchesReference(split));
+  EXPECT_FALSE(bitsOf(split.tensor("out")) == bitsOf(whole.tensor("out")));
+}
+
 /// The bits show whether prefill ran, since only it reads `split_blocks`.
 TEST_F(SplitKeysTest, SmallCallsAreLeftToDecode) {
   const auto isLeft = [](const char *storage, int64_t queries, int64_t keys) {

@@ -11,10 +11,15 @@ Formula isWorthPlanning(const KeySplits &splits, const Formula &tiles) {
   const Formula hasFewTiles = splits.workers > tiles;
   // Otherwise a request with many keys likely has many tiles too.
   const Formula hasHistory = keys > problem.q.rowCount();
+  // With no mask, tiles run in waves, and the last one leaves these SMs idle for a whole tile.
+  const Formula idle = ceilDiv(tiles, splits.workers) * splits.workers - tiles;
+  const Formula hasLongTail = problem.op.getKeep().empty() && !problem.q.isRagged()
+                                  ? 8 * least * splits.workers <= idle * keys
+                                  : 0;
   return problem.batch() > 0 &&
          select(AttentionProblem::isBatchInvariant(),
                 splits.cutsSegments() && keys > splits.segmentBlocks() * splits.keys,
-                select(8 * least <= keys, hasFewTiles || hasHistory,
+                select(8 * least <= keys, hasFewTiles || hasHistory || hasLongTail,
                        2 * least <= keys && hasFewTiles && hasHistory));
 }
 
