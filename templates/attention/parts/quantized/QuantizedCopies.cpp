@@ -33,8 +33,8 @@ CopyCosts::CopyCosts(const AttentionProblem &problem) {
   const Operands operands(problem);
   const bool isWide = problem.q.dim + problem.v.dim > 384;
   if (operands.quantizesKeysAndValues) {
-    ofRow = isWide ? 2000 : 3000;
-    ofKeys = isWide ? 2900 : 4200;
+    ofRow = 2000;
+    ofKeys = isWide ? 2900 : 3400;
   } else {
     ofRow = (operands.weighsBytes() ? 1000 : 1500) / (isWide ? 2 : 1);
   }
